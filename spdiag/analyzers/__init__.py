@@ -1,0 +1,1 @@
+"""Think: turn trace tables into reports."""

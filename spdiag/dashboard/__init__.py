@@ -1,0 +1,1 @@
+"""Show: figures, pages and the HTML report."""

@@ -1,0 +1,1 @@
+"""Act: apply a fix, check the output and measure the gain."""

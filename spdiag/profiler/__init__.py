@@ -1,0 +1,1 @@
+"""Record: launch ranks, time them and write the run folder."""

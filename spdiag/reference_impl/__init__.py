@@ -1,0 +1,1 @@
+"""The workload: models, parallel strategies, attention, kernels and schedulers."""

@@ -1,0 +1,1 @@
+"""Know: models, parallel layouts, GPUs, links, kernels and engines."""

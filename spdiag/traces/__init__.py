@@ -1,0 +1,1 @@
+"""Read: torch.profiler traces into typed tables."""

@@ -1,0 +1,63 @@
+"""`run.json`: what a run folder says about how it was recorded."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from spdiag.errors import SpdiagError
+
+FORMAT = 1
+FILE_NAME = "run.json"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: int = FORMAT
+    created: str = ""  # ISO 8601
+    command: list[str] | None = None  # a user's program ...
+    cwd: str | None = None
+    config: dict[str, Any] | None = None  # ... or the reference implementation's settings
+    versions: dict[str, str] = field(default_factory=dict)
+    devices: list[str] = field(default_factory=list)  # one name a rank; "cpu" without a GPU
+    world_size: int = 1
+    git_commit: str | None = None
+    nccl: dict[str, str] = field(default_factory=dict)  # NCCL_* variables
+    emulated: bool = False
+    shared_gpu: bool = False
+    # Unprofiled, synchronised samples of the time one step takes on the slowest rank.
+    step_ms: list[float] = field(default_factory=list)
+    # How long the host took to enqueue a step, sample for sample; empty where it was not timed.
+    enqueue_ms: list[float] = field(default_factory=list)
+    recorded_steps: int = 0  # steps in the traces; 0 when the program has no known loop
+    whole: bool = False  # the traces hold more than the denoising loop
+    peak_memory_gb: float | None = None
+    engine: str | None = None  # the engine that the program imported, such as "diffusers"
+    notes: list[str] = field(default_factory=list)
+    program: dict[str, Any] = field(default_factory=dict)  # what the agent learned about a user's program
+
+
+def trace_name(rank: int) -> str:
+    return f"rank{rank}.pt.trace.json.gz"
+
+
+def parse_manifest(data: bytes, where: str) -> Manifest:
+    try:
+        fields = msgspec.json.decode(data, type=dict[str, Any])
+        if isinstance(fields.get("format"), int) and fields["format"] > FORMAT:
+            raise SpdiagError(f"{where} has format {fields['format']}, from a newer spdiag; upgrade spdiag to open it")
+        return msgspec.convert(fields, Manifest)
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        raise SpdiagError(f"{where} is damaged ({error}); name the trace files to read them without it") from None
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / FILE_NAME
+    if not path.is_file():
+        raise SpdiagError(f"{folder} is not a run folder: it has no {FILE_NAME}. Record one with `spdiag profile`")
+    return parse_manifest(path.read_bytes(), str(path))
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    (folder / FILE_NAME).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
