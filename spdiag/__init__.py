@@ -9,6 +9,15 @@ from typing import Any
 __version__ = "0.1.0"
 
 _HOMES = {
+    "analyze": "spdiag.analyzers.analysis",
+    "profile": "spdiag.profiler.record",
+    "record": "spdiag.profiler.program",
+    "sweep": "spdiag.profiler.sweep",
+    "fix": "spdiag.fixes.apply",
+    "diff": "spdiag.analyzers.diff",
+    "diff_git": "spdiag.profiler.branches",
+    "plan": "spdiag.analyzers.plan",
+    "calibrate": "spdiag.profiler.calibrate",
     "SpdiagError": "spdiag.errors",
     "ProgramError": "spdiag.errors",
 }

@@ -1,6 +1,7 @@
 """The command line: one thin module a command. Each imports its heavy parts only when it runs."""
 
 import sys
+from importlib import import_module
 
 import typer
 
@@ -22,6 +23,14 @@ def _root(
     version: bool = typer.Option(False, "--version", callback=_show_version, is_eager=True, help="Print the version."),
 ) -> None:
     """Find out why sequence-parallel diffusion inference is slow, what each fix would save, and whether it did."""
+
+
+for _verb in ("profile", "analyze", "fix", "diff", "plan", "sweep", "calibrate", "dashboard"):
+    try:
+        app.command()(getattr(import_module(f"spdiag.cli.{_verb}"), _verb))
+    except Exception as _error:
+        if getattr(_error, "name", "") != f"spdiag.cli.{_verb}":
+            print(_verb, repr(_error), file=sys.stderr)
 
 
 def main() -> None:

@@ -1,0 +1,207 @@
+"""What an analysis says. These dataclasses are the JSON of `spdiag analyze`, field for field."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+BUCKETS = (
+    "attention",
+    "matmul",
+    "layout",
+    "other_compute",
+    "memcpy",
+    "all_to_all",
+    "ring_p2p",
+    "all_gather",
+    "other_comm",
+    "idle_sync",
+    "idle_other",
+)
+COMM_BUCKETS = ("all_to_all", "ring_p2p", "all_gather", "other_comm")
+WORTH_FIXING = 0.03  # the least share of wall time that a fix must surely save
+
+Exactness = Literal["bit-exact", "rounding", "changes-output"]
+
+
+@dataclass(frozen=True)
+class Range:
+    low: float
+    expected: float
+    high: float
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    batch: int
+    heads: int
+    q_tokens: int
+    kv_tokens: int
+    head_size: int
+    dtype: str
+    masked: bool = False
+    causal: bool = False
+
+    @property
+    def flops(self) -> float:
+        dense = 4.0 * self.batch * self.heads * self.q_tokens * self.kv_tokens * self.head_size
+        return dense / 2 if self.causal else dense
+
+    def __str__(self) -> str:
+        heads = f"{self.heads}×{self.head_size}" if self.batch == 1 else f"{self.batch}×{self.heads}×{self.head_size}"
+        return f"q {self.q_tokens:,} kv {self.kv_tokens:,}, {heads} {self.dtype}{', mask' if self.masked else ''}"
+
+
+@dataclass(frozen=True)
+class Attention:
+    backend: str
+    calls: int
+    ms: float
+    shape: AttentionShape | None
+    tflops: float | None  # None without a shape, and for sparse attention
+    kernel: str
+
+
+@dataclass(frozen=True)
+class Collective:
+    kind: str
+    calls: int
+    bytes: int
+    ms: float
+    wait_ms: float | None  # for the last rank to arrive; None when the other ranks' traces are missing
+    transfer_ms: float | None
+    bus_gbps: float | None  # as nccl-tests defines it, over the transfer time (over `ms` where that is unknown)
+    overlap: float  # the share of `ms` with compute beside it
+
+
+@dataclass(frozen=True)
+class LayoutCost:
+    serves: str  # "attention", a collective's kind, or "other"
+    calls: int
+    ms: float
+
+
+@dataclass(frozen=True)
+class SyncSite:
+    operator: str
+    call: str
+    source: str | None  # the Python function, when the trace has stacks
+    calls: int
+    blocked_ms: float  # the host waited; not a cost in itself
+    idle_ms: float  # the device then had nothing to do
+
+
+@dataclass(frozen=True)
+class Period:
+    """A step or a stage of one rank. The periods of a kind tile the rank's span."""
+
+    name: str
+    start_ms: float
+    span_ms: float
+    time_ms: dict[str, float]
+
+
+@dataclass(frozen=True)
+class RankReport:
+    rank: int
+    device: str
+    span_ms: float
+    busy_ms: float
+    comm_ms: float
+    exposed_comm_ms: float
+    time_ms: dict[str, float]
+    attention: list[Attention]
+    collectives: list[Collective]
+    layout: list[LayoutCost]
+    syncs: list[SyncSite]
+    steps: list[Period]
+    stages: list[Period]
+    launches: int  # device events, or operators on a CPU
+    enqueue_ms: float  # the host's time up to its last launch, waits included
+    clock_offset_ms: float  # subtracted from this rank's clock to meet the first rank's
+
+
+@dataclass(frozen=True)
+class Parallel:
+    strategy: str
+    ulysses: int = 1
+    ring: int = 1
+    cfg: int = 1
+    world_size: int = 1
+    ring_transport: str | None = None  # "p2p", "all_gather" or "all_to_all"
+
+
+@dataclass(frozen=True)
+class Fix:
+    id: str
+    gain: Range | None
+    summary: str
+    exactness: Exactness
+    switch: str | None = None  # how to turn it on in the user's engine
+    caution: str | None = None
+
+
+@dataclass(frozen=True)
+class Window:
+    """A stretch of one rank's timeline, in ms from the start of the run."""
+
+    rank: int
+    start_ms: float
+    end_ms: float
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    summary: str
+    evidence: list[str]
+    fixes: list[Fix]
+    worth_fixing: bool = False
+    correctness: bool = False
+    rank: int | None = None
+    window: Window | None = None  # one place where it shows
+
+    @property
+    def best_gain(self) -> Range | None:
+        return max((fix.gain for fix in self.fixes if fix.gain), key=lambda gain: gain.expected, default=None)
+
+
+@dataclass(frozen=True)
+class Notice:
+    id: str
+    message: str
+
+
+@dataclass(frozen=True)
+class ReplayReport:
+    replayed_ms: float  # with nothing changed
+    error: float  # replayed_ms / wall_ms - 1
+    unprofiled_ms: Range  # the wall time with the profiler's host cost taken out
+    calibrated: bool  # against the run's own unprofiled timings
+    critical_path_ms: dict[str, float]  # by bucket, with "host" for host work and "latency" for launch gaps
+    critical_rank_ms: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Combined:
+    """The best fix of every priced finding, replayed together."""
+
+    fixes: list[str]
+    gain: Range
+
+
+@dataclass(frozen=True)
+class Report:
+    source: str
+    basis: Literal["measured", "emulated", "shared-gpu"]
+    wall_ms: float  # as recorded, under the profiler
+    steps: int  # 0 when unknown
+    steps_inferred: bool  # from repeats in the kernel sequence, which may be model calls or layers
+    step_ms: float | None  # the median unprofiled step, from the run folder
+    engine: str | None
+    ranks: list[RankReport]
+    parallel: Parallel
+    verdict: str = ""
+    findings: list[Finding] = field(default_factory=list)
+    warnings: list[Notice] = field(default_factory=list)
+    replay: ReplayReport | None = None
+    combined: Combined | None = None
+    schema: int = 1

@@ -1,0 +1,129 @@
+"""One rank's work, classified, on the run's common clock: what reports, replay and pages are built from."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from spdiag.analyzers.report import AttentionShape
+from spdiag.traces.tables import Ints, Mask, Trace
+
+
+class Bucket(IntEnum):
+    """Indexes `report.BUCKETS`."""
+
+    ATTENTION = 0
+    MATMUL = 1
+    LAYOUT = 2
+    OTHER_COMPUTE = 3
+    MEMCPY = 4
+    ALL_TO_ALL = 5
+    RING_P2P = 6
+    ALL_GATHER = 7
+    OTHER_COMM = 8
+    IDLE_SYNC = 9
+    IDLE_OTHER = 10
+
+
+@dataclass(frozen=True)
+class Work:
+    """Device events or, in a trace without any, the host's operators and transfers. Sorted by start."""
+
+    start: Ints
+    end: Ints
+    name: Ints  # into Trace.names
+    lane: Ints  # a stream, or a host thread
+    bucket: Ints
+    host: Ints  # the host row that launched it (on a CPU, its own row), or -1
+    operator: Ints  # the host row of the innermost operator around that, or -1
+    issued: Ints  # when the host asked for it; its start where the launch is unknown
+    on_device: bool
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    @property
+    def duration(self) -> Ints:
+        return self.end - self.start
+
+    @property
+    def is_compute(self) -> Mask:
+        return self.bucket <= Bucket.OTHER_COMPUTE
+
+    @property
+    def is_comm(self) -> Mask:
+        return self.bucket >= Bucket.ALL_TO_ALL
+
+
+@dataclass(frozen=True)
+class AttentionCall:
+    backend: str
+    shape: AttentionShape | None
+    rows: list[int]  # of Work; the longest is first
+    ns: int
+    issued: int
+    operator: str  # the outermost attention operator, or "" for hand-written attention and bare kernels
+
+
+@dataclass
+class CollectiveCall:
+    """One collective, or one batch of sends and receives. Matching across ranks fills the last two fields."""
+
+    kind: str  # "all_to_all", "ring_p2p", "all_gather", "all_reduce", ...
+    rows: list[int]  # of Work; empty when nothing ran, as on an emulated rank
+    host: int  # the host row that issued it, or -1
+    issued: int
+    start: int
+    end: int
+    bytes: int  # this rank's input; for P2P, what it sends
+    elements: int
+    group: str
+    size: int  # ranks in the group; 0 when unknown
+    peers: tuple[int, ...] = ()  # of P2P
+    seq: int = -1
+    as_list: bool = False  # the list form of all-to-all
+    overlap_ns: int = 0  # with compute beside it
+    wait_ns: int | None = None  # for the last rank to arrive
+    last_rank: int | None = None
+
+    @property
+    def bus_bytes(self) -> float:
+        """The bytes that nccl-tests divides by the time to get bus bandwidth."""
+        n = max(self.size, 1)
+        factors = {"all_to_all": (n - 1) / n, "reduce_scatter": (n - 1) / n, "all_gather": n - 1}
+        return self.bytes * (factors | {"all_reduce": 2 * (n - 1) / n}).get(self.kind, 1.0)
+
+
+@dataclass(frozen=True)
+class Syncs:
+    """Host calls that wait for the device, sorted by end."""
+
+    row: Ints  # of the host table
+    start: Ints
+    end: Ints
+    idle_ns: Ints  # device idle time from its return until there is work again
+    inside: Mask  # it waits for recorded work and more work follows; the others merely bracket the run
+
+
+@dataclass(frozen=True)
+class Segments:
+    """The span cut into consecutive pieces, each charged to one bucket: piece i is edges[i] to edges[i + 1]."""
+
+    edges: Ints
+    bucket: Ints
+
+
+@dataclass(frozen=True)
+class Timeline:
+    trace: Trace
+    work: Work
+    attention: list[AttentionCall]  # in the order issued, as are the collectives
+    collectives: list[CollectiveCall]
+    syncs: Syncs
+    segments: Segments
+    origin: int  # this rank's clock at the start of the run: (time - origin) / 1e6 is ms on the common clock
+
+    @property
+    def rank(self) -> int:
+        return self.trace.rank
+
+    def ms(self, time: int) -> float:
+        return (int(time) - self.origin) / 1e6
