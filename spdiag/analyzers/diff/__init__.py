@@ -1,0 +1,1 @@
+"""Compare two runs: is B faster, by how much, and why?"""
