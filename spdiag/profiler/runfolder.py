@@ -1,0 +1,123 @@
+"""Run folders: they appear whole or not at all, and are never overwritten unasked."""
+
+import os
+import platform
+import re
+import secrets
+import shutil
+import subprocess
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from importlib import metadata
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from spdiag import __version__
+from spdiag.errors import SpdiagError
+from spdiag.traces.manifest import FILE_NAME, Manifest
+
+_RECORDED_FILE = re.compile(rf"{re.escape(FILE_NAME)}|rank\d+\.pt\.trace\.json\.gz")
+
+
+def unused(path: Path) -> Path:
+    """`path`, or else the first of PATH-2, PATH-3, ... that does not exist."""
+    candidates = (path if number == 1 else path.with_name(f"{path.name}-{number}") for number in count(1))
+    return next(candidate for candidate in candidates if not os.path.lexists(candidate))
+
+
+def destination(out: str | Path | None, name: str, overwrite: bool = False) -> Path:
+    """Where a run will go: `out` once it is known to be free, or by default an unused runs/NAME."""
+    if out is None:
+        return unused(Path("runs") / (re.sub(r"[^\w.-]+", "-", name).strip(".-") or "run"))
+    path = Path(out)
+    if not os.path.lexists(path):
+        return path
+    if not path.is_dir():
+        raise SpdiagError(f"{path} exists and is not a folder; choose another --out")
+    if path.samefile(Path.cwd()):
+        raise SpdiagError(f"--out {path} is the current folder; name a new folder, such as runs/first")
+    if any(path.iterdir()):
+        if not (path / FILE_NAME).is_file():
+            raise SpdiagError(f"{path} holds other files and is not a run folder; choose another --out")
+        if not overwrite:
+            raise SpdiagError(f"{path} already holds a run; choose another --out, or replace it with --overwrite")
+    return path
+
+
+def stage(out: Path) -> Path:
+    """A new hidden folder beside `out`, on the same file system, so that one rename can publish it."""
+    target = out.resolve()
+    staging = target.with_name(f".{target.name[:100]}.partial-{secrets.token_hex(4)}")
+    try:
+        staging.mkdir(parents=True)
+    except OSError as error:
+        raise SpdiagError(f"cannot write {out}: {error.strerror}") from None
+    return staging
+
+
+def publish(staging: Path, out: Path, overwrite: bool = False) -> None:
+    """Rename `staging` to `out`. Files that the user put into a replaced run stay."""
+    target = out.resolve()
+    if overwrite and (target / FILE_NAME).is_file():
+        old = staging.with_name(f"{staging.name}-replaced")
+        target.rename(old)
+        staging.rename(target)
+        for entry in old.iterdir():
+            if _RECORDED_FILE.fullmatch(entry.name):
+                entry.unlink()
+            else:
+                entry.rename(unused(target / entry.name))
+        old.rmdir()
+        return
+    try:
+        staging.rename(target)
+    except OSError as error:
+        spare = staging.rename(unused(target))
+        raise SpdiagError(f"cannot save the run as {out} ({error.strerror}); it is in {spare} instead") from None
+
+
+@contextmanager
+def staged(out: Path, overwrite: bool = False) -> Iterator[Path]:
+    """Yield an empty folder that becomes `out` if the block succeeds, and is removed if it does not."""
+    destination(out, out.name, overwrite)
+    staging = stage(out)
+    try:
+        yield staging
+        publish(staging, out, overwrite)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def new_manifest(**fields: Any) -> Manifest:
+    """A manifest with the time, versions, git commit and NCCL settings of this process, unless given."""
+    facts: dict[str, Any] = {
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+        "git_commit": git_commit(fields.get("cwd")),
+        "nccl": nccl_settings(os.environ),
+    }
+    versions = {"spdiag": __version__, **(fields.pop("versions", None) or installed_versions())}
+    return Manifest(**(facts | fields), versions=versions)
+
+
+def installed_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in ("torch", "triton"):
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions
+
+
+def git_commit(folder: str | Path | None = None) -> str | None:
+    """The commit checked out in `folder`, with "-dirty" after it if tracked files have changed."""
+    command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.strip()
+
+
+def nccl_settings(environment: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in sorted(environment.items()) if name.startswith(("NCCL_", "TORCH_NCCL_"))}
