@@ -1,0 +1,88 @@
+"""What the planner says. These dataclasses are the JSON of `spdiag plan`, field for field."""
+
+from dataclasses import dataclass, field
+
+from spdiag.analyzers.report import Range
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One layout and what a denoising step is predicted to cost in it."""
+
+    gpus: int
+    strategy: str  # as `analyze` names them: none, ulysses, ring, usp, gather_kv, dsp
+    ulysses: int
+    ring: int
+    cfg: int
+    step_ms: Range
+    comm_share: float  # of the step, spent on communication that no compute hides
+    memory_gb: float  # the peak of tensors on one GPU
+    label: str  # "Ulysses 4 × CFG 2"
+    flags: str  # for `spdiag profile`
+    nodes: int
+    speedup: float  # over one GPU, whether or not the model fits on it
+    efficiency: float  # speedup / gpus
+    compute_ms: float  # a rank's step with communication left out
+    comm_ms: float  # hidden or not
+    time_ms: dict[str, float]  # attention, matmul, layout, other_compute, communication, launch; sums to the step
+    bound: str  # "compute", "communication" or "launch"
+    video_s: Range  # every step, plus the stages that do not shard
+    compute_basis: str  # "roofline", "emulated" or "recorded"
+
+
+@dataclass(frozen=True)
+class Dropped:
+    gpus: int
+    label: str
+    memory_gb: float
+    reason: str
+
+
+@dataclass(frozen=True)
+class Video:
+    width: int
+    height: int
+    frames: int
+    tokens: int
+
+    def __str__(self) -> str:
+        return f"{self.width}×{self.height}, {self.frames} frame{'s' * (self.frames != 1)} ({self.tokens:,} tokens)"
+
+
+@dataclass(frozen=True)
+class BreakEven:
+    """The smallest video from which `gpus` pay against `against` GPUs; None where no size that fits does."""
+
+    gpus: int
+    against: int
+    video: Video | None
+    if_fast: Video | None  # with links and host at the good end of their ranges
+    if_slow: Video | None  # and at the bad end
+    pays_here: bool  # for the video that was asked about
+    curve: list[tuple[int, float]]  # (tokens, speed-up over `against` GPUs)
+
+
+@dataclass(frozen=True)
+class Planning:
+    model: str
+    video: Video
+    steps: int
+    gpu: str
+    link: str
+    attention: str
+    plans: list[Plan]  # fastest first
+    recommended: Plan  # the best layout on the most GPUs that pay
+    advice: str
+    break_even: list[BreakEven]
+    min_efficiency: float  # a GPU count pays if the added GPUs give this share of their ideal gain
+    unsharded_ms: dict[str, float]  # once a video, whatever the layout
+    dropped: list[Dropped] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    basis: str = "predicted"
+    schema: int = 1
+
+    @property
+    def scaling(self) -> list[Plan]:
+        """The fastest plan for each GPU count, fewest GPUs first."""
+        fastest = {plan.gpus: plan for plan in reversed(self.plans)}
+        return [fastest[gpus] for gpus in sorted(fastest)]
