@@ -24,6 +24,7 @@ class Trial:
     outputs_checked: bool = True  # False where outputs mean nothing, as on an emulated rank
     timings_count: bool = True  # False where ranks shared a GPU
     note: str = ""
+    identical: bool = False  # the two sides' outputs were equal bit for bit
 
 
 @dataclass(frozen=True)

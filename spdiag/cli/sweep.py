@@ -1,0 +1,107 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.table import Column, Table
+
+from spdiag.cli import output
+from spdiag.cli import workload_options as flag
+from spdiag.cli.output import note, plain, print_json
+from spdiag.cli.workload_options import RANKS, given, option
+from spdiag.errors import SpdiagError
+
+if TYPE_CHECKING:
+    from spdiag.profiler.sweep import Row, Sweep
+
+_CAVEATS = {
+    "emulated": "one rank at its true shapes. No data moved, so the speed-up is an upper bound.",
+    "shared-gpu": "the ranks took turns on one GPU, so only the memory describes a cluster.",
+    "shared-cores": "more ranks than cores, so only the memory describes a cluster.",
+}
+
+
+def sweep(
+    context: typer.Context,
+    out: Annotated[
+        Path | None, typer.Option(help="A folder for the runs; the same command resumes in it.", metavar="DIR")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the table as JSON.")] = False,
+    timeout: flag.Timeout = None,
+    model: flag.Model = None,
+    size: flag.Size = None,
+    resolution: flag.Resolution = None,
+    frames: flag.Frames = None,
+    layers: flag.Layers = None,
+    steps: flag.Steps = None,
+    guidance: flag.Guidance = None,
+    scheduler: flag.Scheduler = None,
+    weights: flag.Weights = None,
+    seed: flag.Seed = None,
+    device: flag.Device = None,
+    dtype: flag.Dtype = None,
+    ranks: Annotated[list[str] | None, option(RANKS, "Rank counts; 1,2,4 by default.", metavar="N,...")] = None,
+    sp: Annotated[list[str] | None, option(RANKS, "Strategies; all valid ones by default.", metavar="NAME,...")] = None,
+    cfg_parallel: Annotated[bool, option(RANKS, "Add the layouts with CFG parallelism.", "--cfg-parallel")] = False,
+    emulate: flag.Emulate = False,
+    share_gpu: flag.ShareGpu = False,
+    preset: Annotated[str | None, option(flag.CODE, "tuned (the default here) or baseline.", metavar="NAME")] = None,
+    attention: flag.Attention = None,
+    sparsity: flag.Sparsity = None,
+    layout: flag.Layout = None,
+    pointwise: flag.Pointwise = None,
+    ring_exchange: flag.RingExchange = None,
+    padding: flag.Padding = None,
+    schedule: flag.Schedule = None,
+    pab: flag.Pab = False,
+    compile: flag.Compile = False,
+    cuda_graph: flag.CudaGraph = False,
+) -> None:
+    """Run the reference implementation over rank counts and strategies, and print the scaling table."""
+    from spdiag.profiler import sweep as sweeping
+
+    counts = _listed(ranks or ["1,2,4"])
+    if not all(count.isdecimal() and len(count) < 6 for count in counts):
+        raise SpdiagError(f"--ranks takes counts such as 1,2,4, not {','.join(counts)!r}")
+    settings = given(context.params) | given(context.params, "timeout")
+    settings |= {"ranks": [int(count) for count in counts], "sp": _listed(sp or [])}
+    try:
+        result = sweeping.sweep(out=out, progress=note, **settings)
+    except KeyboardInterrupt:
+        note("Interrupted. The finished runs are saved, and the same command resumes.")
+        raise
+    if as_json:
+        print_json(result)
+    else:
+        print_sweep(result)
+
+
+def _listed(values: list[str]) -> list[str]:
+    return [item.strip() for value in values for item in value.split(",")]
+
+
+def print_sweep(result: "Sweep") -> None:
+    out, config = output.out, result.config
+    title = "{model} {size}, {layers} layers, {resolution}, {frames} frames, {attention} attention".format(**config)
+    out.print(plain(f"{title}, on {result.device}"), style="bold")
+    numbers = [Column(name, justify="right") for name in ("Step, ms", "Speed-up", "Comm. share", "Peak GB")]
+    table = Table(Column("Ranks", justify="right"), "Strategy", *numbers, "Basis", box=None)
+    for row in result.rows:
+        figures = (row.step_ms and row.step_ms.expected, row.speedup, row.comm_share, row.memory_gb)
+        forms = ("{:,.1f}", "{:.2f}×", "{:.1%}", "{:.2f}")
+        cells = ["–" if figure is None else form.format(figure) for figure, form in zip(figures, forms, strict=True)]
+        table.add_row(str(row.ranks), _strategy(row), *cells, "failed" if row.error else row.basis)
+    out.print(table)
+    for row in result.rows:
+        if row.error:
+            out.print(plain(f"{row.ranks} ranks, {_strategy(row)}: {row.error}"), style="yellow")
+    for basis, caveat in _CAVEATS.items():
+        if any(row.basis == basis for row in result.rows):
+            out.print(f"{basis}: {caveat}", style="dim")
+    if config["device"] == "cpu":
+        out.print("On a CPU, peak memory is the whole process's, torch included.", style="dim")
+    out.print(f"The runs are in {plain(result.folder)}", soft_wrap=True)
+
+
+def _strategy(row: "Row") -> str:
+    name = f"usp {row.ulysses}×{row.ring}" if row.ulysses > 1 < row.ring else row.strategy.replace("_", "-")
+    return name if row.cfg == 1 else "cfg" if row.strategy == "none" else f"{name} + cfg"

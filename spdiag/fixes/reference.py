@@ -1,0 +1,136 @@
+"""Fixes on the reference implementation, where each is a change of flags."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from spdiag.errors import ProgramError, SpdiagError
+from spdiag.fixes.trial import Skipped, Trial
+from spdiag.profiler.launch import gpu_count, launch
+from spdiag.profiler.record import profile
+from spdiag.profiler.supervisor import Progress
+from spdiag.specs.workload import Workload, flags, resolve
+from spdiag.traces.manifest import Manifest
+
+BASELINE_RAN = "The baseline ran"  # a failure after this line of progress is the fix's
+# An emulated rank's output means nothing, so a shorter model runs on real ranks for the check.
+CHECKED_LAYERS, MOST_CHECKED_RANKS = 2, 8
+_ONE_RANK: dict[str, Any] = {
+    "ranks": 1,
+    "ulysses": 1,
+    "ring": 1,
+    "cfg_parallel": False,
+    "emulate": False,
+    "share_gpu": False,
+}
+
+
+def with_fix(w: Workload, fix: str) -> Workload:
+    """The workload with one fix. Raises SpdiagError with the reason if there is nothing for it to change."""
+    dense = w.attention != "vsa"
+    slow_kernel = w.attention in ("math", "efficient") and (w.device == "cpu" or w.dtype != "float32")
+    padded = w.tokens % w.parallel.shards > 0 or w.model != "wan"
+    rules: dict[str, tuple[bool, str, dict[str, Any]]] = {
+        "flash": (dense, "VSA has its own kernel", {"attention": "flash"}),
+        "cudnn": (dense, "VSA has its own kernel", {"attention": "cudnn"}),
+        "drop-mask": (
+            w.padding == "masked",
+            "the run passes no mask",
+            {"padding": "trim", "attention": "flash" if slow_kernel else w.attention},
+        ),
+        "mask-padding": (w.padding == "unmasked" and padded, "the run attends to no padding", {"padding": "trim"}),
+        "fused-layout": (
+            not dense or w.ulysses > 1 or w.sp == "dsp",
+            "only VSA and all-to-all have a fused layout",
+            {"layout": "fused"},
+        ),
+        "remove-sync": (w.schedule == "index", "the scheduler already makes no sync", {"schedule": "gather"}),
+        "overlap-ring": (w.ring > 1, "the run has no ring", {"ring_exchange": "overlapped"}),
+        "compile": (True, "", {"compile": True}),
+        "cuda-graph": (True, "", {"cuda_graph": True}),
+        "replan": (False, "it needs other hardware or another layout; see `spdiag plan` and `spdiag sweep`", {}),
+    }
+    applies, why_not, changes = rules.get(fix, (False, "the reference implementation has no such fix", {}))
+    if not applies:
+        raise SpdiagError(why_not)
+    if (fixed := replace(w, **changes)) == w:
+        raise SpdiagError("the run has it already")
+    return fixed
+
+
+class ReferenceTarget:
+    def __init__(self, manifest: Manifest, progress: Progress) -> None:
+        recorded = Workload.from_dict(manifest.config or {})
+        self.gpus = gpu_count(recorded.device)
+        try:
+            self.original = resolve(self.gpus, **recorded.to_dict())
+        except SpdiagError as error:
+            raise SpdiagError(f"this machine cannot repeat the run: {error}") from None
+        self.progress = progress
+
+    def attempt(self, fix: str, kept: Sequence[str]) -> Trial | Skipped:
+        before = self._with(kept)
+        try:
+            after = with_fix(before, fix)
+        except SpdiagError as error:
+            return Skipped(f"Not tried: {error}.")
+        w = self.original
+        if not (w.emulate or w.share_gpu):
+            return self._compare(before, after, check=True, time=True)
+
+        # Outputs need real ranks, and timings a device of their own.
+        checked: Trial | Skipped = Trial([], [], 0.0, w.dtype, outputs_checked=False)
+        if w.share_gpu:
+            checked = self._compare(before, after, check=True)
+        elif w.ranks <= MOST_CHECKED_RANKS:
+            layers = min(w.layers, CHECKED_LAYERS)
+            checked = self._compare(before, after, check=True, emulate=False, share_gpu=self.gpus > 0, layers=layers)
+        if isinstance(checked, Skipped):
+            return checked
+        timed = self._compare(before, after, time=True, emulate=True, share_gpu=False)
+        if isinstance(timed, Skipped):
+            return timed
+        note = "Timed on an emulated rank, which moves no data."
+        if w.emulate and checked.outputs_checked:
+            note += f" Checked on {w.ranks} real ranks, with at most {CHECKED_LAYERS} layers."
+        return replace(checked, baseline_ms=timed.baseline_ms, fixed_ms=timed.fixed_ms, note=note)
+
+    def save(self, kept: Sequence[str], out: Path) -> Path:
+        return profile(self._with(kept), out=out, progress=self._aside)
+
+    def lasting_change(self, kept: Sequence[str]) -> str:
+        return shlex.join(["spdiag", "profile", *flags(self._with(kept), self.gpus)])
+
+    def _with(self, fixes: Sequence[str]) -> Workload:
+        workload = self.original
+        for fix in fixes:
+            workload = with_fix(workload, fix)
+        return workload
+
+    def _compare(
+        self, before: Workload, after: Workload, *, check: bool = False, time: bool = False, **where: Any
+    ) -> Trial | Skipped:
+        """Every comparison gets new processes, so a fix that crashes takes nothing else with it."""
+        lines: list[str] = []
+
+        def hear(line: str) -> None:
+            lines.append(line)
+            if line != BASELINE_RAN:
+                self._aside(line)
+
+        before, after, right = (replace(w, **where) for w in (before, after, self.original))
+        if right.padding == "unmasked" and after.padding != "unmasked":
+            right = replace(right, **_ONE_RANK)  # which has no padding to get wrong
+        job = {"fixed": after.to_dict(), "right": right.to_dict() if check else None, "time": time}
+        try:
+            return Trial(**launch("spdiag.fixes.reference_worker", before, hear, **job))
+        except SpdiagError as error:
+            if BASELINE_RAN not in lines:
+                raise
+            crashed = isinstance(error, ProgramError)
+            return Skipped(f"It crashed: {error}." if crashed else f"Not tried: {error}.", crashed)
+
+    def _aside(self, line: str) -> None:
+        self.progress(f"  {line}")

@@ -1,0 +1,100 @@
+"""Turn a trial into a verdict. A fix is kept only if its output is right and its gain is beyond doubt."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean, median, stdev
+from typing import Literal
+
+from spdiag.analyzers.report import Range
+from spdiag.fixes.trial import Skipped, Trial
+
+Verdict = Literal["kept", "no-gain", "slower", "changed-output", "not-applicable"]
+
+CORRECTNESS_FIXES = ("mask-padding",)
+# Two copies of one program differ by a little for reasons of their own, such as where their buffers lie.
+SMALLEST_GAIN = 0.005
+# The relative L2 difference that a change of kernel may cause by rounding alone.
+TOLERANCES = {"float64": 1e-8, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+# Student's t for a two-sided 99% interval, by degrees of freedom. 99%, since one run tries several fixes.
+_T = {1: 63.66, 2: 9.925, 3: 5.841, 4: 4.604, 5: 4.032, 6: 3.707, 7: 3.499, 9: 3.25, 11: 3.106, 15: 2.947, 19: 2.861}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One entry of `fixes[]` in the JSON. Gains are shares of the time with `on_top_of` applied."""
+
+    id: str
+    predicted: Range | None
+    measured: Range | None  # with its 99% confidence interval
+    verdict: Verdict
+    reason: str
+    on_top_of: tuple[str, ...] = ()
+    baseline_ms: float | None = None  # the median step without the fix
+    fixed_ms: float | None = None
+    pairs: int = 0
+    difference: float | None = None  # from the right output, relative L2; None if not compared or not finite
+    identical: bool = False
+    crashed: bool = False
+    superseded_by: str | None = None  # an alternative that gained more
+
+
+def paired_gain(baseline_ms: Sequence[float], fixed_ms: Sequence[float]) -> Range | None:
+    """The share of time saved: Student's interval on the pairs' log ratios, in which slow drift cancels."""
+    ratios = [math.log(fixed / base) for base, fixed in zip(baseline_ms, fixed_ms, strict=True)]
+    if len(ratios) < 2:
+        return None
+    t = _T[max(freedom for freedom in _T if freedom < len(ratios))]
+    centre, margin = fmean(ratios), t * stdev(ratios) / math.sqrt(len(ratios))
+    return Range(*(1 - math.exp(ratio) for ratio in (centre + margin, centre, centre - margin)))
+
+
+def tolerance(trial: Trial) -> float:
+    """A program that does not repeat its own output gets room for that."""
+    noise = trial.noise if math.isfinite(trial.noise) else 0.0
+    return max(TOLERANCES.get(trial.dtype, TOLERANCES["bfloat16"]), 3 * noise)
+
+
+def judge(fix: str, trial: Trial | Skipped, predicted: Range | None = None, kept: Sequence[str] = ()) -> Outcome:
+    outcome = Outcome(fix, predicted, None, "not-applicable", "", tuple(kept))
+    if isinstance(trial, Skipped):
+        return replace(outcome, reason=trial.reason, crashed=trial.crashed)
+    gain = paired_gain(trial.baseline_ms, trial.fixed_ms) if trial.timings_count else None
+    verdict, reason = _decide(fix, trial, gain)
+    return replace(
+        outcome,
+        measured=gain,
+        verdict=verdict,
+        reason=f"{reason} {trial.note}".strip(),
+        baseline_ms=median(trial.baseline_ms) if gain else None,
+        fixed_ms=median(trial.fixed_ms) if gain else None,
+        pairs=len(trial.fixed_ms) if gain else 0,
+        difference=trial.difference if trial.outputs_checked and math.isfinite(trial.difference) else None,
+        identical=trial.outputs_checked and trial.identical,
+    )
+
+
+def _decide(fix: str, trial: Trial, gain: Range | None) -> tuple[Verdict, str]:
+    if not trial.outputs_checked:
+        output = "The output could not be checked."
+    elif not math.isfinite(trial.difference):
+        return "changed-output", "The output has NaNs, or another shape."
+    elif trial.difference > tolerance(trial):
+        return "changed-output", f"The output is off by {trial.difference:.2g}; rounding allows {tolerance(trial):.2g}."
+    elif trial.identical or trial.difference == 0:
+        output = "The output is bit-exact."
+    else:
+        output = f"The output is equal within rounding ({trial.difference:.2g})."
+
+    if fix in CORRECTNESS_FIXES:
+        if trial.outputs_checked and trial.baseline_difference is not None:
+            output = f"The output's error goes from {trial.baseline_difference:.2g} to {trial.difference:.2g}."
+        return "kept", f"A correctness fix, so it needs no gain. {output}"
+    if gain is None:
+        why = "There were too few timings" if trial.timings_count else "Ranks that share a GPU are too unlike a cluster"
+        return "no-gain", f"{output} {why} to show a gain."
+    if gain.low >= SMALLEST_GAIN:
+        return "kept", output
+    if gain.high <= -SMALLEST_GAIN:
+        return "slower", output
+    return "no-gain", f"{output} The timings do not show a gain of even {SMALLEST_GAIN:.1%}."
