@@ -1,0 +1,148 @@
+"""Decide whether some recordings are the ranks of one run, and refuse them if they are not."""
+
+import re
+from dataclasses import fields, replace
+from pathlib import PurePath
+from statistics import median
+
+import numpy as np
+
+from spdiag.errors import SpdiagError
+from spdiag.traces.manifest import Manifest
+from spdiag.traces.read import EPOCH_NS, Recording
+from spdiag.traces.tables import Trace
+
+SECOND = 10**9
+CLOCK_ERROR = SECOND  # ranks this close in time are taken as one run
+WORST_CLOCK_ERROR = 60 * SECOND  # ... and so, with a note, are ranks this close that made the same collectives
+
+_RANK_IN_NAME = (
+    re.compile(r"(?i)(?<![a-z])(?<!local_)rank[-_ =]?(\d{1,6})(?!\d)"),
+    re.compile(r"(?i)rank[-_ =]?(\d{1,6})(?!\d)"),
+    re.compile(r"^worker(\d{1,6})[._]"),
+    re.compile(r"-TP-(\d{1,6})(?!\d)"),
+)
+_APART = "Name the files of one run, or compare two runs with `spdiag diff A B`"
+
+
+def as_one_run(recordings: list[Recording], named_one_by_one: bool, notes: list[str]) -> list[Trace]:
+    """The traces in rank order, on one clock."""
+    by_rank: dict[int, Trace] = {}
+    for recording in recordings:
+        trace = _on_common_clock(recording, recordings)
+        if not recording.states_rank:
+            trace = replace(trace, rank=_rank_from_name(PurePath(trace.source), len(recordings) > 1))
+        first = by_rank.setdefault(trace.rank, trace)
+        if first is trace:
+            continue
+        if _is_unpacked_copy(first, trace):
+            notes.append(f"Passed over {trace.source}, a copy of {first.source}")
+        elif recording.states_rank:
+            raise SpdiagError(f"{first.source} and {trace.source} are two recordings of rank {trace.rank}. {_APART}")
+        else:
+            raise SpdiagError(
+                f"{first.source} and {trace.source} both count as rank {trace.rank}, so they may be two recordings. "
+                "Name one of them or, if they are ranks of one run, put rank0, rank1, ... in their names"
+            )
+    traces = [by_rank[rank] for rank in sorted(by_rank)]
+    _check_world(traces)
+    _check_times(traces, named_one_by_one, notes)
+    return traces
+
+
+def join_manifests(manifests: dict[str, Manifest]) -> Manifest | None:
+    """One manifest for the folders that the nodes of one run wrote. The slowest node's timings stand for the run."""
+    if len(manifests) <= 1:
+        return next(iter(manifests.values()), None)
+    (first_folder, first), parts = next(iter(manifests.items())), list(manifests.values())
+    for folder, other in manifests.items():
+        if (other.world_size, _program(other), other.config) != (first.world_size, _program(first), first.config):
+            raise SpdiagError(f"{first_folder} and {folder} are different runs. {_APART}")
+    devices = [device for part in parts for device in part.devices]
+    peaks = [part.peak_memory_gb for part in parts if part.peak_memory_gb is not None]
+    return replace(
+        max(parts, key=lambda part: median(part.step_ms or [0])),
+        devices=devices if len(devices) <= first.world_size else first.devices,
+        shared_gpu=any(part.shared_gpu for part in parts),
+        peak_memory_gb=max(peaks, default=None),
+        notes=list(dict.fromkeys(note for part in parts for note in part.notes)),
+    )
+
+
+def _program(manifest: Manifest) -> str:
+    """The command without the launcher's options that differ from node to node."""
+    return re.sub(r"--(?:(?:node|machine)[-_]rank|local[-_]addr)[=\s]\S+", "", " ".join(manifest.command or []))
+
+
+def _rank_from_name(path: PurePath, try_folder: bool) -> int:
+    names = [path.name, path.parent.name] if try_folder else [path.name]
+    return next((int(match[1]) for name in names for pattern in _RANK_IN_NAME if (match := pattern.search(name))), 0)
+
+
+def _extent(trace: Trace) -> tuple[int, int]:
+    tables = [table for table in (trace.host, trace.device) if len(table)]
+    return min(int(table.start.min()) for table in tables), max(int(table.end.max()) for table in tables)
+
+
+def _on_common_clock(recording: Recording, recordings: list[Recording]) -> Trace:
+    """A bare event array has no base, nor has a truncated trace that wrote it last: borrow another rank's."""
+    trace = recording.trace
+    base = next((other.base for other in recordings if other.base), None)
+    if recording.base is not None or base is None or _extent(trace)[1] > EPOCH_NS:
+        return trace
+    host = replace(trace.host, start=trace.host.start + base, end=trace.host.end + base)
+    device = replace(trace.device, start=trace.device.start + base, end=trace.device.end + base)
+    return replace(trace, host=host, device=device)
+
+
+def _is_unpacked_copy(one: Trace, other: Trace) -> bool:
+    return (
+        one.source != other.source
+        and one.source.removesuffix(".gz") == other.source.removesuffix(".gz")
+        and one.names == other.names
+        and all(
+            np.array_equal(getattr(ours, column.name), getattr(theirs, column.name))
+            for ours, theirs in ((one.host, other.host), (one.device, other.device))
+            for column in fields(ours)
+        )
+    )
+
+
+def _check_world(traces: list[Trace]) -> None:
+    stated = [trace for trace in traces if trace.world_size]
+    for trace in stated:
+        if trace.world_size != stated[0].world_size:
+            raise SpdiagError(
+                f"{stated[0].source} and {trace.source} are from different runs, "
+                f"of {stated[0].world_size} and {trace.world_size} ranks. {_APART}"
+            )
+    if stated and (last := traces[-1]) is not stated[0] and last.rank >= (stated[0].world_size or 0):
+        raise SpdiagError(
+            f"{last.source} is rank {last.rank}, so not from the run of {stated[0].world_size} ranks "
+            f"that wrote {stated[0].source}. {_APART}"
+        )
+
+
+def _check_times(traces: list[Trace], named_one_by_one: bool, notes: list[str]) -> None:
+    extents = [_extent(trace) for trace in traces]
+    late = max(range(len(traces)), key=lambda index: extents[index][0])
+    early = min(range(len(traces)), key=lambda index: extents[index][1])
+    gap, one, other = extents[late][0] - extents[early][1], traces[early], traces[late]
+    if gap <= CLOCK_ERROR:
+        return
+    apart = f"{one.source} ended {gap / SECOND:,.1f} s before {other.source} began"
+    one_host = bool(one.host_name) and one.host_name == other.host_name
+    same_work = one.truncated or other.truncated or _collectives(one) == _collectives(other)
+    if one_host or not same_work:
+        raise SpdiagError(f"{apart}, so they are from different runs. {_APART}")
+    if gap > WORST_CLOCK_ERROR and not named_one_by_one:
+        raise SpdiagError(
+            f"{apart}, so they seem to be from different runs. If the hosts' clocks are that far apart, "
+            "name the trace files one by one"
+        )
+    notes.append(f"{apart}: taken as one run on hosts whose clocks differ, but they may be two runs")
+
+
+def _collectives(trace: Trace) -> set[object]:
+    records = {(record.name, record.dtype, record.group_size) for record in trace.comms}
+    return {*records, *(name for name in trace.names if name.startswith("c10d::"))}
