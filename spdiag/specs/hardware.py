@@ -67,6 +67,33 @@ GPUS = {
 
 
 @dataclass(frozen=True)
+class Sustained:
+    """The share of a GPU's peak that large kernels keep up."""
+
+    matmul: float
+    attention: dict[str, float]  # by backend
+    multiprocessors: int
+    measured: bool = False
+
+
+# The H100 row is fitted by benchmarks/plan_compute.py, and the H800 is the same chip. The others are assumed:
+# a GPU with a low peak for its power limit comes closer to it, and flash was written for Ampere.
+_HOPPER = Sustained(0.72, {"cudnn": 0.62, "flash": 0.365, "efficient": 0.18}, 132)
+_AMPERE = Sustained(0.82, {"cudnn": 0.65, "flash": 0.65, "efficient": 0.36}, 108)
+SUSTAINED = {
+    "h100": replace(_HOPPER, measured=True),
+    "h800": _HOPPER,
+    "h200": _HOPPER,
+    "h20": Sustained(0.92, {"cudnn": 0.88, "flash": 0.60, "efficient": 0.38}, 78),
+    "a100": _AMPERE,
+    "a800": _AMPERE,
+    "l40s": Sustained(0.62, {"cudnn": 0.55, "flash": 0.55, "efficient": 0.33}, 142),
+    "rtx4090": Sustained(0.95, {"cudnn": 0.92, "flash": 0.92, "efficient": 0.62}, 128),
+    "b200": Sustained(0.62, {"cudnn": 0.55, "flash": 0.18, "efficient": 0.09}, 148),
+}
+
+
+@dataclass(frozen=True)
 class Link:
     name: str
     gbps: float  # what NCCL achieves for one GPU on large messages

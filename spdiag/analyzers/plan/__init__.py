@@ -1,0 +1,9 @@
+"""Predict step time and memory for every parallel layout, on hardware that need not be at hand.
+
+`work` counts what a rank does, `device` and `network` price it, `step` adds it up, and `planner` ranks the layouts.
+"""
+
+from spdiag.analyzers.plan.planner import plan
+from spdiag.analyzers.plan.results import BreakEven, Dropped, Plan, Planning, Video
+
+__all__ = ["BreakEven", "Dropped", "Plan", "Planning", "Video", "plan"]

@@ -26,7 +26,7 @@ class Plan:
     comm_ms: float  # hidden or not
     time_ms: dict[str, float]  # attention, matmul, layout, other_compute, communication, launch; sums to the step
     bound: str  # "compute", "communication" or "launch"
-    video_s: Range  # every step, plus the stages that do not shard
+    video_s: Range | None  # every step, plus the stages that do not shard; None where they are unknown
     compute_basis: str  # "roofline", "emulated" or "recorded"
 
 
@@ -40,12 +40,14 @@ class Dropped:
 
 @dataclass(frozen=True)
 class Video:
-    width: int
-    height: int
-    frames: int
+    width: int | None  # None where a trace shows only the token count
+    height: int | None
+    frames: int | None
     tokens: int
 
     def __str__(self) -> str:
+        if self.width is None:
+            return f"{self.tokens:,} tokens"
         return f"{self.width}×{self.height}, {self.frames} frame{'s' * (self.frames != 1)} ({self.tokens:,} tokens)"
 
 
@@ -66,12 +68,12 @@ class BreakEven:
 class Planning:
     model: str
     video: Video
-    steps: int
+    steps: int | None
     gpu: str
     link: str
     attention: str
     plans: list[Plan]  # fastest first
-    recommended: Plan  # the best layout on the most GPUs that pay
+    recommended: Plan | None  # the best layout on the most GPUs that pay; None when nothing fits
     advice: str
     break_even: list[BreakEven]
     min_efficiency: float  # a GPU count pays if the added GPUs give this share of their ideal gain

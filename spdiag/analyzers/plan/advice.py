@@ -1,0 +1,42 @@
+"""Choose among the plans, and say why."""
+
+from spdiag.analyzers.plan.breakeven import pays
+from spdiag.analyzers.plan.results import Dropped, Plan
+
+_CAUSES = {
+    "launch": "the host cannot launch kernels any faster",
+    "communication": "communication takes {share:.0%} of the step",
+    "compute": "communication takes {share:.0%} of the step, and smaller kernels run less efficiently",
+}
+
+
+def recommend(plans: list[Plan], min_efficiency: float) -> Plan | None:
+    """The fastest plan whose GPU count pays."""
+    step_ms = best_times(plans)
+    return next((plan for plan in plans if pays(plan.gpus, step_ms, min_efficiency)), None)
+
+
+def best_times(plans: list[Plan]) -> dict[int, float]:
+    return {plan.gpus: plan.step_ms.expected for plan in reversed(plans)}
+
+
+def advise(plans: list[Plan], chosen: Plan | None, dropped: list[Dropped], most: int) -> str:
+    if chosen is None:
+        closest = min(dropped, key=lambda layout: layout.memory_gb)
+        return (
+            f"Nothing fits: even {closest.label} {closest.reason}. Sequence parallelism divides activations, "
+            "not weights; offload or shard those, or use a GPU with more memory."
+        )
+    if chosen.gpus == 1:
+        choice = "one GPU"
+    else:
+        choice = f"{chosen.label} on {chosen.gpus} GPUs, {chosen.speedup:.1f}× as fast as one"
+    if chosen.gpus == most:
+        return f"Use {choice}."
+    full = next((plan for plan in plans if plan.gpus == most), None)
+    if full is None:
+        return f"Use fewer GPUs: {choice}. No layout of {most} can run this."
+    change = full.step_ms.expected / chosen.step_ms.expected - 1
+    effect = f"be {change:.0%} slower" if change >= 0.005 else f"save only {abs(change):.0%} of a step"
+    cause = _CAUSES[full.bound].format(share=full.comm_share)
+    return f"Use fewer GPUs: {choice}. The best layout of {most}, {full.label}, would {effect}: {cause}."

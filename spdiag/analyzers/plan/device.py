@@ -1,0 +1,93 @@
+"""A roofline: how long one kernel takes on a GPU from the table, or on a calibrated device."""
+
+import math
+from dataclasses import dataclass, replace
+
+from spdiag.analyzers.plan.calibration import Calibration
+from spdiag.specs.hardware import SUSTAINED, Gpu
+
+TILE = 128  # an attention kernel gives each multiprocessor this many queries of one head at a time
+
+# Fitted on an H100 by benchmarks/plan_compute.py.
+KERNEL_US = 3.0  # what any kernel adds by starting and draining
+KEY_RAMP = 150.0  # loading a tile's queries and storing its result cost as much as this many keys
+LAUNCH_US = 5.0  # the host's time for one small operator, as `calibrate` measures it
+
+# Assumed, as shares of the best dense kernel's rate.
+_OTHER_BACKENDS = {"math": 0.05, "vsa": 0.6, "sage": 1.1}
+_FLOAT32 = 1 / 14  # of the bfloat16 rate: PyTorch keeps float32 off the tensor cores by default
+
+# How far off the compute may be.
+MEASURED_SPREAD = 0.1
+CALIBRATED_SPREAD = 0.15
+ASSUMED_SPREAD = 0.25
+
+
+@dataclass(frozen=True)
+class Device:
+    label: str
+    matmul_tflops: float
+    attention_tflops: dict[str, float]
+    copy_gbps: float
+    multiprocessors: int
+    memory_gb: float
+    spread: float
+    launch_us: float = LAUNCH_US
+    is_gpu: bool = True  # so the host launches work while the device runs it
+
+    @classmethod
+    def from_table(cls, gpu: Gpu) -> "Device":
+        shares = SUSTAINED[gpu.name]
+        return cls(
+            label=gpu.label,
+            matmul_tflops=gpu.bf16_tflops * shares.matmul,
+            attention_tflops={name: gpu.bf16_tflops * share for name, share in shares.attention.items()},
+            copy_gbps=gpu.copy_gbps,
+            multiprocessors=shares.multiprocessors,
+            memory_gb=gpu.memory_gb,
+            spread=MEASURED_SPREAD if shares.measured else ASSUMED_SPREAD,
+        )
+
+    @classmethod
+    def from_calibration(cls, calibration: Calibration) -> "Device":
+        rates, is_gpu = calibration.kernels, calibration.device != "cpu"
+        return cls(
+            label=calibration.device,
+            matmul_tflops=rates.matmul_tflops,
+            attention_tflops=rates.attention_tflops,
+            copy_gbps=rates.copy_gbps,
+            multiprocessors=calibration.multiprocessors,
+            memory_gb=calibration.memory_gb,
+            spread=CALIBRATED_SPREAD if is_gpu else 2 * ASSUMED_SPREAD,  # the roofline knows nothing of caches
+            launch_us=rates.launch_us,
+            is_gpu=is_gpu,
+        )
+
+    @property
+    def best_attention(self) -> str:
+        return max(reversed(self.attention_tflops), key=self.attention_tflops.__getitem__)
+
+    def at_width(self, element_bytes: int) -> "Device":
+        if element_bytes <= 2 or not self.is_gpu:
+            return self
+        rate = self.matmul_tflops * _FLOAT32
+        return replace(self, matmul_tflops=rate, attention_tflops={"efficient": rate, "math": rate / 2}, spread=0.5)
+
+    def matmul_ms(self, rows: float, inner: int, columns: int, element_bytes: int) -> float:
+        moved = (rows * inner + inner * columns + rows * columns) * element_bytes
+        return max(2 * rows * inner * columns / self.matmul_tflops / 1e9, self.stream_ms(moved))
+
+    def attention_ms(self, backend: str, heads: float, queries: int, keys: float, head_size: int) -> float:
+        """Tiles run in waves, so few heads or few queries leave multiprocessors idle; few keys waste each tile."""
+        best = self.attention_tflops[self.best_attention]
+        rate = self.attention_tflops.get(backend) or best * _OTHER_BACKENDS.get(backend, 1.0)
+        if not self.is_gpu:
+            return 4 * heads * queries * keys * head_size / rate / 1e9
+        waves = math.ceil(heads * math.ceil(queries / TILE) / self.multiprocessors)
+        return 4 * waves * self.multiprocessors * TILE * (keys + KEY_RAMP) * head_size / rate / 1e9
+
+    def stream_ms(self, moved_bytes: float) -> float:
+        return moved_bytes / self.copy_gbps / 1e6
+
+    def startup_ms(self, kernels: float) -> float:
+        return kernels * KERNEL_US / 1e3 if self.is_gpu else 0.0

@@ -1,0 +1,102 @@
+"""Price the `replan` fix: the best other layout on the same GPUs, over links as fast as the trace shows them."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from spdiag.analyzers.plan.job import label
+from spdiag.analyzers.plan.memory import activations_gb, fits
+from spdiag.analyzers.plan.network import Network
+from spdiag.analyzers.plan.recorded import read_recording
+from spdiag.analyzers.plan.step import Cluster, Step
+from spdiag.analyzers.report import Range, Report
+from spdiag.errors import SpdiagError
+from spdiag.specs.hardware import LINKS, Link
+from spdiag.traces.manifest import Manifest
+
+_EXCHANGES = ("all_to_all", "ring_p2p", "all_gather")
+# One collective's bandwidth is an uncertain guide to another's.
+_SLOWEST, _FASTEST = 0.6, 1.4
+
+
+class Replan(NamedTuple):
+    gain: Range  # of the run's wall time; zero where no layout is better
+    summary: str
+
+
+def price_replan(report: Report, manifest: Manifest | None) -> Replan | None:
+    """None where the trace does not show the model, or its transfers describe no real link."""
+    link = recorded_link(report)
+    if link is None or report.wall_ms <= 0:
+        return None
+    try:
+        recording = read_recording(report, manifest)
+    except SpdiagError:
+        return None
+    job, current = recording.job, recording.layout
+    if current.ranks == 1:
+        return None
+    cluster = Cluster(recording.device, Network(link, link, current.ranks), recording.correction)
+    held = activations_gb(job, current)
+    others = [
+        layout
+        for layout in job.layouts(current.ranks)
+        if layout != current and (activations_gb(job, layout) <= held or fits(job, layout, cluster.device))
+    ]
+    now, steps = cluster.step(job, current), {layout: cluster.step(job, layout) for layout in others}
+    exposed = _exposed_transfer_ms(report) / recording.steps
+    savings = {layout: _saving(now, step, exposed) for layout, step in steps.items()}
+    best = max(savings, key=lambda layout: savings[layout].expected, default=None)
+    where = f"on these {current.ranks} {'GPUs' if cluster.device.is_gpu else 'ranks'}"
+    speed = f"at the {link.gbps:.3g} GB/s that the trace shows"
+    if best is None or savings[best].expected <= 0:
+        return Replan(Range(0.0, 0.0, 0.0), f"No layout {where} is predicted to beat {label(current)} {speed}.")
+
+    def share(ms: float) -> float:
+        return min(0.99, max(0.0, ms * recording.steps / report.wall_ms))
+
+    saved = savings[best]
+    # Without the other ranks' traces, what looks like transfer may be waiting, which any layout keeps.
+    waits_known = all(c.transfer_ms is not None for c in report.ranks[0].collectives if c.kind in _EXCHANGES)
+    gain = Range(share(saved.low) * waits_known, share(saved.expected), share(saved.high))
+    return Replan(gain, f"Run {label(best)} in place of {label(current)} {where} (predicted {speed}).")
+
+
+def recorded_link(report: Report) -> Link | None:
+    """The bus bandwidth of the run's exchanges, weighted by their time."""
+    timed = [
+        (c.bus_gbps, c.transfer_ms or c.ms)
+        for rank in report.ranks
+        for c in rank.collectives
+        if c.kind in _EXCHANGES and c.bus_gbps and c.ms > 0
+    ]
+    if report.basis != "measured" or not timed:
+        return None
+    gbps = sum(rate * ms for rate, ms in timed) / sum(ms for _, ms in timed)
+    # The bandwidth of real messages already holds their latency.
+    fields = {"gbps": gbps, "latency_us": 0.0, "hop_us": 0.0, "slowest": _SLOWEST, "fastest": _FASTEST}
+    return replace(LINKS["nvlink"], name="recorded", source=report.source, **fields)
+
+
+def _exposed_transfer_ms(report: Report) -> float:
+    """The mean over ranks of the exchanges' time that is neither hidden nor waiting."""
+    total = 0.0
+    for rank in report.ranks:
+        for c in rank.collectives:
+            if c.kind in _EXCHANGES:
+                total += min(rank.time_ms[c.kind], c.ms if c.transfer_ms is None else c.transfer_ms)
+    return total / len(report.ranks)
+
+
+def _saving(now: Step, then: Step, exposed_ms: float) -> Range:
+    """Milliseconds a step. What goes is the measured transfer time; what comes is modelled."""
+
+    def busy(step: Step) -> float:
+        return step.ms.expected - step.time_ms["communication"] - step.time_ms["launch"]
+
+    def saved(new_exposed: float, doubt: float) -> float:
+        change = busy(then) - busy(now)
+        after = busy(then) + doubt * abs(change) + new_exposed
+        return max(busy(now) + exposed_ms, now.host_ms) - max(after, then.host_ms)
+
+    new = then.exposed_ms
+    return Range(saved(new.high, 0.5), saved(new.expected, 0.0), saved(new.low, -0.5))
