@@ -3,9 +3,11 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
+from pathlib import Path
 from typing import Any
 
 from spdiag.errors import SpdiagError
+from spdiag.specs.checkpoints import checkpoint_model
 from spdiag.specs.layouts import Layout, choose_layout
 from spdiag.specs.models import Grid, Model, find_model
 
@@ -123,6 +125,8 @@ def resolve(gpus: int, **settings: Any) -> Workload:
     if device == "cuda" and not gpus:
         raise SpdiagError("--device cuda needs a GPU, and torch sees none")
     on_cpu = device == "cpu"
+    if "weights" in given:
+        given = {**given, **_from_checkpoint(given)}
     model = find_model(given.get("model", "wan"), given.get("size", "tiny" if on_cpu else None))
     layout = _resolve_layout(model, 0 if on_cpu else gpus, given)
     preset = given.get("preset", "baseline")
@@ -172,6 +176,16 @@ def _resolves_to(workload: Workload, gpus: int, settings: dict[str, Any]) -> boo
         return resolve(gpus, **settings) == workload
     except SpdiagError:
         return False
+
+
+def _from_checkpoint(given: dict[str, Any]) -> dict[str, str]:
+    folder = Path(given["weights"]).absolute()
+    model = checkpoint_model(folder)
+    if model is None:
+        return {"weights": str(folder)}
+    if (given.get("model", model.name), given.get("size", model.size).lower()) != (model.name, model.size):
+        raise SpdiagError(f"--weights {folder} needs --model {model.name} --size {model.size}")
+    return {"weights": str(folder), "model": model.name, "size": model.size}
 
 
 def _resolve_layout(model: Model, gpus: int, given: dict[str, Any]) -> Layout:
