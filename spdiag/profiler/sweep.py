@@ -76,7 +76,10 @@ def sweep(
     folder = Path(out or f"runs/sweep-{alone.model}-{alone.size}-{digest}")
 
     layouts = list(_layouts(alone, sorted(set(ranks)), sp, cfg_parallel))
+    if not layouts:
+        raise SpdiagError(f"--sp none has no layout on {max(ranks)} ranks")
     rows = []
+    kind = SpdiagError
     for number, (layout, refusal) in enumerate(layouts, 1):
         row = Row(layout.ranks, layout.strategy, layout.ulysses, layout.ring, layout.cfg, error=refusal)
         progress(f"[{number}/{len(layouts)}] {' '.join(layout.flags())}")
@@ -88,13 +91,14 @@ def sweep(
                 row = _fill(row, resolve(gpus, **(alone.to_dict() | place | degrees)), folder, timeout)
         except SpdiagError as error:
             row = replace(row, error=str(error))
+            kind = ProgramError if isinstance(error, ProgramError) else kind
         if row.error or row.resumed:
             progress(f"  {row.error or 'already recorded'}")
         rows.append(row)
 
     done = [row.run for row in rows if row.run]
     if not done:
-        raise ProgramError(f"no layout ran; the first failed with: {rows[0].error}")
+        raise kind(f"no layout ran; the first failed with: {rows[0].error}")
     one = next((row.step_ms for row in rows if row.ranks == 1), None)
     for index, row in enumerate(rows):
         if one and row.step_ms and row.basis in ("measured", "emulated"):

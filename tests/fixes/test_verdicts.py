@@ -1,0 +1,58 @@
+import math
+import random
+
+import pytest
+
+from spdiag.fixes.trial import Skipped, Trial
+from spdiag.fixes.verdicts import judge, paired_gain
+
+
+def timings(generator, gain, pairs=6, noise=0.03):
+    """Pairs with a known gain, on a machine whose speed drifts far more than the gain."""
+    drift = [generator.uniform(50, 150) for _ in range(pairs)]
+    return [[ms * share * generator.lognormvariate(0, noise) for ms in drift] for share in (1, 1 - gain)]
+
+
+def trial(gain, difference=0.0, dtype="float32", **fields):
+    return Trial(*timings(random.Random(0), gain, noise=0.002), difference, dtype, **fields)
+
+
+@pytest.mark.parametrize("pairs", [2, 4, 6, 9, 20, 40])
+def test_the_interval_holds_the_true_gain_99_times_in_100(pairs):
+    generator = random.Random(pairs)
+    gains = [paired_gain(*timings(generator, 0.2, pairs)) for _ in range(1500)]
+    assert 0.983 < sum(gain.low <= 0.2 <= gain.high for gain in gains) / len(gains) < 0.998
+
+
+def test_a_fix_that_does_nothing_is_not_sold_as_a_gain():
+    generator = random.Random(1)
+    verdicts = [judge("flash", Trial(*timings(generator, 0.0), 0.0, "float32")).verdict for _ in range(1000)]
+    assert verdicts.count("kept") <= 5
+
+
+@pytest.mark.parametrize(
+    ("fix", "tried", "verdict"),
+    [
+        ("flash", trial(0.3, 1e-6), "kept"),
+        ("remove-sync", trial(0.014), "kept"),
+        ("flash", trial(0.0), "no-gain"),
+        ("flash", trial(-0.1), "slower"),
+        ("flash", trial(0.9, 0.01), "changed-output"),
+        ("flash", trial(0.9, 0.01, "bfloat16"), "kept"),
+        ("flash", trial(0.9, 0.01, noise=0.008), "kept"),
+        ("flash", trial(0.9, 0.01, noise=math.inf), "changed-output"),
+        ("flash", trial(0.9, math.nan), "changed-output"),
+        ("flash", trial(0.9, timings_count=False), "no-gain"),
+        ("flash", Trial([10.0], [1.0], 0.0, "float32"), "no-gain"),
+        ("mask-padding", trial(-0.1, 1e-7, baseline_difference=0.01), "kept"),
+        ("mask-padding", trial(0.1, 0.01, baseline_difference=0.01), "changed-output"),
+        ("compile", Skipped("It crashed.", crashed=True), "not-applicable"),
+    ],
+)
+def test_verdicts(fix, tried, verdict):
+    assert judge(fix, tried).verdict == verdict
+
+
+def test_ranks_that_share_a_gpu_report_no_timing():
+    outcome = judge("flash", trial(0.5, timings_count=False))
+    assert (outcome.measured, outcome.baseline_ms, outcome.fixed_ms) == (None, None, None)
