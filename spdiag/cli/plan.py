@@ -126,7 +126,7 @@ def _break_even(planning: "Planning") -> "Table":
 
     table = _table("GPUs", "over", "from", "range, tokens", "this video", left=(2, 4))
     for point in planning.break_even:
-        size = str(point.video) if point.video else "no size that fits"
+        size = "any size" if point.any_size else str(point.video or "no size that fits")
         table.add_row(str(point.gpus), str(point.against), size, span(point), "pays" if point.pays_here else "does not")
     return table
 

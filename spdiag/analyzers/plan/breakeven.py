@@ -59,6 +59,7 @@ def break_even(
             video=smallest(gpus, expected),
             if_fast=smallest(gpus, lean),
             if_slow=smallest(gpus, laden),
+            any_size=all(pays(gpus, ms, min_efficiency) for ms in expected if gpus in ms) and gpus in expected[0],
             pays_here=pays(gpus, here, min_efficiency),
             curve=curve(gpus, rivals(gpus)[-1]),
         )

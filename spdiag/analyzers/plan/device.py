@@ -8,9 +8,6 @@ from spdiag.specs.hardware import SUSTAINED, Gpu
 
 TILE = 128  # an attention kernel gives each multiprocessor this many queries of one head at a time
 
-# Fitted on an H100 by benchmarks/plan_compute.py.
-KERNEL_US = 3.0  # what any kernel adds by starting and draining
-KEY_RAMP = 150.0  # loading a tile's queries and storing its result cost as much as this many keys
 LAUNCH_US = 5.0  # the host's time for one small operator, as `calibrate` measures it
 
 # Assumed, as shares of the best dense kernel's rate.
@@ -24,6 +21,25 @@ ASSUMED_SPREAD = 0.25
 
 
 @dataclass(frozen=True)
+class Fit:
+    """Where kernels fall short of the roofline. Fitted on an H100 by benchmarks/plan_compute.py; assumed elsewhere."""
+
+    kernel_us: float = 2.0  # what any kernel adds by starting and draining
+    matmul_us: float = 4.0  # and a matrix product besides
+    key_ramp: float = 150.0  # loading a tile's queries and storing its result cost as much as this many keys
+    last_wave: float = 0.7  # how much of a partly filled wave's idle share is lost
+    fused_stream: float = 0.9  # shares of the copy rate
+    eager_stream: float = 0.7
+    # The host's time for each call, in small operators.
+    host_eager: float = 1.6
+    host_fused: float = 5.0
+    host_matmul: float = 4.0
+    host_attention: float = 12.0
+    host_collective: float = 8.0
+    host_shift: float = 20.0
+
+
+@dataclass(frozen=True)
 class Device:
     label: str
     matmul_tflops: float
@@ -34,6 +50,7 @@ class Device:
     spread: float
     launch_us: float = LAUNCH_US
     is_gpu: bool = True  # so the host launches work while the device runs it
+    fit: Fit = Fit()
 
     @classmethod
     def from_table(cls, gpu: Gpu) -> "Device":
@@ -75,7 +92,8 @@ class Device:
 
     def matmul_ms(self, rows: float, inner: int, columns: int, element_bytes: int) -> float:
         moved = (rows * inner + inner * columns + rows * columns) * element_bytes
-        return max(2 * rows * inner * columns / self.matmul_tflops / 1e9, self.stream_ms(moved))
+        roofline = max(2 * rows * inner * columns / self.matmul_tflops / 1e9, self.stream_ms(moved))
+        return roofline + self.fit.matmul_us / 1e3 * self.is_gpu
 
     def attention_ms(self, backend: str, heads: float, queries: int, keys: float, head_size: int) -> float:
         """Tiles run in waves, so few heads or few queries leave multiprocessors idle; few keys waste each tile."""
@@ -83,11 +101,13 @@ class Device:
         rate = self.attention_tflops.get(backend) or best * _OTHER_BACKENDS.get(backend, 1.0)
         if not self.is_gpu:
             return 4 * heads * queries * keys * head_size / rate / 1e9
-        waves = math.ceil(heads * math.ceil(queries / TILE) / self.multiprocessors)
-        return 4 * waves * self.multiprocessors * TILE * (keys + KEY_RAMP) * head_size / rate / 1e9
+        waves = heads * math.ceil(queries / TILE) / self.multiprocessors
+        waves += (math.ceil(waves) - waves) * self.fit.last_wave
+        width = math.ceil(head_size / 32) * 32  # kernels pad the head
+        return 4 * waves * self.multiprocessors * TILE * (keys + self.fit.key_ramp) * width / rate / 1e9
 
     def stream_ms(self, moved_bytes: float) -> float:
         return moved_bytes / self.copy_gbps / 1e6
 
     def startup_ms(self, kernels: float) -> float:
-        return kernels * KERNEL_US / 1e3 if self.is_gpu else 0.0
+        return kernels * self.fit.kernel_us / 1e3 if self.is_gpu else 0.0

@@ -162,6 +162,8 @@ def _notes(request: Request, plans: list[Plan], measuring: bool) -> list[str]:
             f"Past {network.gpus_per_node} GPUs, nodes are joined by {between.name} at a published "
             f"{between.gbps:.0f} GB/s for each GPU."
         )
+    if network.curves and any(plan.gpus > network.calibrated_gpus for plan in plans):
+        notes.append(f"Groups of more than {network.calibrated_gpus} ranks are extrapolated from the calibration.")
     if measuring and (missing := sum(plan.compute_basis != "emulated" for plan in plans)):
         notes.append(f"{missing} layouts could not be emulated here, and keep the roofline's compute time.")
     if plans and all(plan.gpus > 1 for plan in plans):

@@ -81,7 +81,7 @@ def _correction(
     launches: float,
     unprofiled_ms: float | None,
 ) -> Correction:
-    """Factors that make the model reproduce the recorded step. Kernel times survive the profiler; host time does not."""
+    """Factors that make the model reproduce the recorded step. The profiler distorts host time, but not kernels."""
     work = count_step(job, layout, device)
     streamed = recorded["layout"] + recorded["other_compute"] + recorded["memcpy"]
     if device_known and streamed > work.ms["layout"]:
@@ -198,7 +198,11 @@ def _inference_notes(report: Report, job: Job) -> list[str]:
     known = model.size != "traced"
     notes = [
         f"The trace shows {model.heads} heads of {model.head_dim}"
-        + (f", as {model.name} {model.size} has; memory is that model's." if known else "; memory leaves out the weights.")
+        + (
+            f", as {model.name} {model.size} has; memory is that model's."
+            if known
+            else "; memory leaves out the weights."
+        )
     ]
     if not report.steps:
         notes.append("The trace shows no loop, so a step here is the whole recording.")

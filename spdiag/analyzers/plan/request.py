@@ -105,10 +105,10 @@ def _cluster(hardware: Hardware, recording: Recording | None, seen: Link | None)
     between = link_named(hardware.network or (within.name if "infiniband" in within.name else "infiniband"), gpu)
     network = Network(within, between, hardware.gpus_per_node or GPUS_PER_NODE)
     if calibration and calibration.links and not hardware.link:
-        cost = calibration.overlap_cost
+        cost, several_nodes = calibration.overlap_cost, calibration.world_size > calibration.gpus_per_node
         network = replace(
             network,
-            gpus_per_node=hardware.gpus_per_node or calibration.gpus_per_node,
+            gpus_per_node=hardware.gpus_per_node or (calibration.gpus_per_node if several_nodes else GPUS_PER_NODE),
             curves=calibration.links,
             calibrated_gpus=calibration.world_size,
             overlap_cost=OVERLAP_COST if cost is None else Range(cost / 2, cost, min(1.0, 2 * cost + 0.05)),

@@ -60,6 +60,7 @@ class BreakEven:
     video: Video | None
     if_fast: Video | None  # with links and host at the good end of their ranges
     if_slow: Video | None  # and at the bad end
+    any_size: bool  # it pays down to the smallest video tried
     pays_here: bool  # for the video that was asked about
     curve: list[tuple[int, float]]  # (tokens, speed-up over `against` GPUs)
 
