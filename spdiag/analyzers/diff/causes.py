@@ -1,0 +1,179 @@
+"""Say in words where the difference in traced time comes from."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from spdiag.analyzers.diff.ledger import WORK_BUCKETS, Ledger
+from spdiag.analyzers.diff.matching import Costs, Pair, match, total
+from spdiag.analyzers.diff.result import Cause, Change
+from spdiag.analyzers.report import COMM_BUCKETS
+
+_MOST_CAUSES = 8
+_LEAST_SHARE = 0.005  # of the longer run; smaller differences join the remainder
+
+NAMES = {
+    "attention": "attention",
+    "matmul": "matmul",
+    "layout": "layout copies",
+    "other_compute": "other compute",
+    "memcpy": "memory copies",
+    "all_to_all": "all-to-all",
+    "ring_p2p": "ring send/receive",
+    "all_gather": "all-gather",
+    "other_comm": "other collectives",
+    "idle_sync": "idle after syncs",
+    "idle_other": "other idle time",
+}
+
+
+def find_causes(a: Ledger, b: Ledger) -> list[Cause]:
+    found = [cause for bucket in WORK_BUCKETS for cause in _work(a, b, bucket)]
+    found += [cause for bucket in COMM_BUCKETS for cause in _communication(a, b, bucket)]
+    found += _idle(a, b)
+    least = _LEAST_SHARE * max(a.span_ms, b.span_ms)
+    causes = sorted((cause for cause in found if abs(cause.ms) > least), key=lambda cause: -abs(cause.ms))
+    causes = causes[:_MOST_CAUSES]
+    rest = b.span_ms - a.span_ms - sum(cause.ms for cause in causes)
+    return [*causes, Cause("the rest", "all smaller differences together", "", rest)] if abs(rest) > 1e-6 else causes
+
+
+def find_changes(a: Ledger, b: Ledger) -> list[Change]:
+    changes = []
+    for kind in sorted(a.traffic.keys() | b.traffic.keys()):
+        name, x, y = NAMES.get(kind, kind.replace("_", "-")), a.traffic[kind], b.traffic[kind]
+        changes += [
+            Change(f"{name} calls", "count", x.calls, y.calls),
+            Change(f"{name} bytes", "bytes", x.bytes, y.bytes),
+            Change(f"{name} wait for the last rank", "ms", x.wait_ms, y.wait_ms),
+        ]
+        if x.ms and y.ms:
+            changes.append(Change(f"{name} overlap with compute", "share", x.overlap_ms / x.ms, y.overlap_ms / y.ms))
+    changes += [
+        Change("host syncs", "count", a.syncs, b.syncs),
+        Change("host blocked in syncs", "ms", a.blocked_ms, b.blocked_ms),
+        Change("launches" if a.on_device else "operators", "count", a.launches, b.launches),
+    ]
+    least = {"count": 0.01, "bytes": 0.5, "ms": 0.02 * max(a.span_ms, b.span_ms), "share": 0.03}
+    return [change for change in changes if abs(change.b - change.a) > least[change.unit]]
+
+
+def _work(a: Ledger, b: Ledger, bucket: str) -> Iterator[Cause]:
+    """One cause for each kind of change in a bucket, however many shapes it touches."""
+    kinds: dict[tuple[str, ...], Pair] = defaultdict(Pair)
+    *pairs, unmatched = match(a, b, bucket)
+    for pair in pairs:
+        before, after = _main_kernel(pair.a), _main_kernel(pair.b)
+        if before != after:
+            kind: tuple[str, ...] = ("moved", before, after) if bucket == "attention" else ("moved",)
+        elif _shapes(pair.a) and _shapes(pair.b) and _shapes(pair.a) != _shapes(pair.b):
+            kind = ("reshaped",)
+        elif not math.isclose(total(pair.a).calls, total(pair.b).calls, rel_tol=0.01):
+            kind = ("recounted",)
+        else:
+            kind = ("retimed",)
+        kinds[kind].absorb(pair)
+    if unmatched.a or unmatched.b:
+        kinds["unmatched",] = unmatched
+    for kind, pair in kinds.items():
+        label, summary = _describe(kind[0], pair, NAMES[bucket])
+        yield Cause(label, summary, bucket, pair.ms)
+
+
+def _describe(kind: str, pair: Pair, name: str) -> tuple[str, str]:
+    calls_a, calls_b = count(total(pair.a).calls), count(total(pair.b).calls)
+    subject = name if name == "attention" else f"{name}: {_roles(pair.a or pair.b)}"
+    if kind == "moved":
+        before, after = _short(_main_kernel(pair.a)), _short(_main_kernel(pair.b))
+        if name == "attention":
+            return f"attention: {before} to {after}", f"attention moved from {before} to {after}"
+        move = f"from {before} to {after}" if before != after else f"to another variant of {after}"
+        return f"{name}: other kernel", f"{subject} moved {move}"
+    if kind == "reshaped":
+        sizes = f"{_main_shape(pair.a)}, now {_main_shape(pair.b)}"
+        return f"{name}: other shapes", f"{subject} ran at other shapes (was {sizes})"
+    if kind == "recounted":
+        return f"{name}: call count", f"{subject} went from {calls_a} to {calls_b} calls"
+    if kind == "retimed":
+        return f"{name}: same calls", f"{name}: the same calls took {'more' if pair.ms > 0 else 'less'} time"
+    if not pair.a:
+        return f"{name}: added", f"{name}: {calls_b} new calls of {_roles(pair.b)}"
+    if not pair.b:
+        return f"{name}: removed", f"{name}: {calls_a} calls of {_roles(pair.a)} are gone"
+    return f"{name}: replaced", f"{name}: {calls_a} calls of {_roles(pair.a)} became {calls_b} of {_roles(pair.b)}"
+
+
+def _communication(a: Ledger, b: Ledger, bucket: str) -> Iterator[Cause]:
+    name = NAMES[bucket]
+    waiting = b.waiting_ms(bucket) - a.waiting_ms(bucket)
+    transfer = b.time_ms[bucket] - a.time_ms[bucket] - waiting
+    calls_a, calls_b = (count(sum(each.calls for each in side.traffic_in(bucket))) for side in (a, b))
+    if "0" in (calls_a, calls_b):
+        summary = f"{name}: {calls_b} new calls" if calls_a == "0" else f"{name}: all {calls_a} calls are gone"
+        yield Cause(name, summary, bucket, waiting + transfer)
+        return
+    calls = f" in {calls_b} calls, not {calls_a}" if calls_a != calls_b else ""
+    yield Cause(f"{name}: waiting", f"{name}: {_more(waiting)} waiting for the last rank", bucket, waiting)
+    yield Cause(f"{name}: transfer", f"{name}: {_more(transfer)} time not hidden by compute{calls}", bucket, transfer)
+
+
+def _idle(a: Ledger, b: Ledger) -> Iterator[Cause]:
+    ms = b.time_ms["idle_sync"] - a.time_ms["idle_sync"]
+    sites = (b.sync_sites - a.sync_sites or b.sync_sites) if ms > 0 else (a.sync_sites - b.sync_sites or a.sync_sites)
+    where = f", mostly {sites.most_common(1)[0][0]}" if sites else ""
+    syncs = f"{count(a.syncs)} syncs in A and {count(b.syncs)} in B{where}"
+    yield Cause(NAMES["idle_sync"], f"the GPU sat idle {_more(ms)} after host syncs ({syncs})", "idle_sync", ms)
+
+    ms = b.time_ms["idle_other"] - a.time_ms["idle_other"]
+    if a.on_device:
+        launches = f"{count(a.launches)} launches in A and {count(b.launches)} in B"
+        summary = f"the GPU waited {_more(ms)} for the host to launch work ({launches})"
+    else:
+        summary = f"{_more(ms)} time outside any operator, in Python or asleep"
+    yield Cause(NAMES["idle_other"], summary, "idle_other", ms)
+
+
+def count(value: float) -> str:
+    """A mean over ranks or steps need not be whole."""
+    return f"{value:,.1f}".removesuffix(".0")
+
+
+def _more(ms: float) -> str:
+    return "more" if ms > 0 else "less"
+
+
+def _ranked(costs: Costs, field: str) -> list[str]:
+    ms: dict[str, float] = defaultdict(float)
+    for item, cost in costs.items():
+        ms[getattr(item, field) or (_short(item.kernel) if field == "operator" else "")] += cost.ms
+    return sorted(ms, key=lambda name: -ms[name])
+
+
+def _main_kernel(costs: Costs) -> str:
+    return _ranked(costs, "kernel")[0]
+
+
+def _main_shape(costs: Costs) -> str:
+    return _ranked(costs, "shape")[0] or "unknown"
+
+
+def _shapes(costs: Costs) -> set[str]:
+    return {item.shape for item in costs if item.shape}
+
+
+def _roles(costs: Costs) -> str:
+    names = [_clip(name) for name in _ranked(costs, "operator")]
+    return " and ".join(names) if len(names) <= 2 else f"{names[0]}, {names[1]} and {len(names) - 2} more"
+
+
+def _short(kernel: str) -> str:
+    """A C++ kernel's own name, without its namespaces, template arguments and parameters."""
+    if not kernel.startswith("void ") and "<" not in kernel:
+        return _clip(kernel)
+    name = re.split(r"[<(]", kernel.removeprefix("void ").replace("(anonymous namespace)::", ""))[0]
+    return _clip(name.rpartition("::")[2] or kernel)
+
+
+def _clip(name: str) -> str:
+    return name if len(name) <= 56 else f"{name[:55]}…"

@@ -1,0 +1,107 @@
+"""Warn about what makes two runs unlike each other, apart from the change under test."""
+
+from collections.abc import Iterator
+
+from spdiag.analyzers.analysis import Analysis
+from spdiag.analyzers.diff.ledger import Ledger, has_shapes
+from spdiag.analyzers.report import Notice
+from spdiag.traces.tables import HostKind
+
+_PROBLEM = ("model", "size", "resolution", "frames", "layers", "batch", "dtype")  # of the reference implementation
+_DAMAGE = ("truncated", "lost-kernels")
+_BASIS = {
+    "emulated": "one emulated rank, so communication is left out",
+    "shared-gpu": "ranks that shared a GPU, so the timings describe no cluster",
+}
+
+
+def ranks_of(side: Analysis) -> int:
+    return max(side.report.parallel.world_size, len(side.report.ranks))
+
+
+def profiler_settings(side: Analysis) -> dict[str, bool]:
+    kinds = side.run.traces[0].host.kind
+    return {
+        "shapes": has_shapes(side),
+        "Python stacks": bool((kinds == HostKind.PYTHON).any()),
+        "host operators": bool((kinds == HostKind.OPERATOR).any()),
+    }
+
+
+def has_warning(side: Analysis, *ids: str) -> bool:
+    return any(warning.id in ids for warning in side.report.warnings)
+
+
+def is_damaged(side: Analysis) -> bool:
+    return has_warning(side, *_DAMAGE)
+
+
+def find_warnings(a: Analysis, b: Analysis, ledger_a: Ledger, ledger_b: Ledger) -> Iterator[Notice]:
+    device_a, device_b = a.report.ranks[0].device, b.report.ranks[0].device
+    if device_a != device_b:
+        yield Notice(
+            "different-gpu", f"A ran on {device_a} and B on {device_b}, so the change includes the hardware's."
+        )
+    if difference := _other_problem(a, b) or _other_shapes(a, b, ledger_a, ledger_b):
+        yield Notice("different-shapes", f"The runs may not solve the same problem: {difference}.")
+
+    settings_a, settings_b = profiler_settings(a), profiler_settings(b)
+    if unlike := [f"only {'A' if on else 'B'} has {name}" for name, on in settings_a.items() if on != settings_b[name]]:
+        yield Notice(
+            "different-profiler-settings",
+            f"The profiler's settings differ ({', '.join(unlike)}), and so does the host time that it added.",
+        )
+    if ranks_of(a) != ranks_of(b) and not (settings_a["shapes"] and settings_b["shapes"]):
+        yield Notice("no-shapes", "Unsharded work counts as less efficient kernels; `record_shapes=True` parts them.")
+
+    for basis, meaning in _BASIS.items():
+        if sides := [name for name, side in (("A", a), ("B", b)) if side.report.basis == basis]:
+            yield Notice(basis, f"{' and '.join(sides)}: {meaning}.")
+    for name, side in (("A", a), ("B", b)):
+        for warning in side.report.warnings:
+            if warning.id in (*_DAMAGE, "missing-ranks"):
+                yield Notice(warning.id, f"{name}: {warning.message}")
+    if a.run.manifest and b.run.manifest:
+        old, new = a.run.manifest.versions, b.run.manifest.versions
+        if moved := [f"{name} {old[name]} to {new[name]}" for name in old if new.get(name, old[name]) != old[name]]:
+            yield Notice("different-versions", f"Software changed from A to B: {', '.join(moved)}.")
+
+
+def _other_problem(a: Analysis, b: Analysis) -> str:
+    old, new = (side.run.manifest.config if side.run.manifest else None for side in (a, b))
+    if not old or not new:
+        return ""
+    return ", ".join(
+        f"{key} is {old.get(key)} in A and {new.get(key)} in B" for key in _PROBLEM if old.get(key) != new.get(key)
+    )
+
+
+def _other_shapes(a: Analysis, b: Analysis, ledger_a: Ledger, ledger_b: Ledger) -> str:
+    """Sharding, fusing and re-tiling change some shapes. Another problem changes the rows of the largest products."""
+    if ranks_of(a) != ranks_of(b):
+        work_a, work_b = _attention_work(a), _attention_work(b)
+        if work_a and work_b and a.report.steps == b.report.steps and not 0.8 < work_a / work_b < 1.25:
+            return f"all ranks together did {work_b / work_a:.2f} times as much attention work in B"
+        return ""
+    found = {}
+    for bucket in ("attention", "matmul"):
+        old, new = _shape_ms(ledger_a, bucket), _shape_ms(ledger_b, bucket)
+        if old and new:
+            kept = max(sum(ms[shape] for shape in old.keys() & new.keys()) / sum(ms.values()) for ms in (old, new))
+            largest = [max(ms, key=ms.__getitem__) for ms in (old, new)]
+            found[bucket] = f"{bucket} is mostly {largest[0]} in A and {largest[1]} in B" if kept < 0.5 else ""
+    if a.report.parallel != b.report.parallel:
+        return found.get("matmul", "") if a.report.parallel.cfg == b.report.parallel.cfg else ""
+    return found.get("attention", found.get("matmul", ""))
+
+
+def _shape_ms(ledger: Ledger, bucket: str) -> dict[str, float]:
+    ms: dict[str, float] = {}
+    for item, cost in ledger.work.items():
+        if item.bucket == bucket and item.shape and cost.ms > 0:
+            ms[item.shape] = ms.get(item.shape, 0.0) + cost.ms
+    return ms
+
+
+def _attention_work(side: Analysis) -> float:
+    return ranks_of(side) * sum(each.shape.flops * each.calls for each in side.report.ranks[0].attention if each.shape)

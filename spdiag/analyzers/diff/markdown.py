@@ -1,0 +1,33 @@
+"""A comparison as a summary to paste into a pull request."""
+
+import re
+
+from spdiag.analyzers.diff.result import Diff
+from spdiag.analyzers.diff.wording import Table, describe_gate, describe_side, remarks, tables
+
+_MARKUP = re.compile(r"([\\`*_\[\]|~$])")
+# A forge turns these into mentions, references, links and emoji even when they are escaped.
+_ACTIVE = re.compile(r"(@|#|:(?=//|\w+:)|(?<=www)\.)")
+
+
+def to_markdown(result: Diff, fail_above: float | None = None) -> str:
+    blocks = [f"### spdiag diff: {result.verdict}", f"**{_text(result.summary)}**", _text(result.reason)]
+    if fail_above is not None:
+        blocks.append(describe_gate(result, fail_above))
+    blocks.append(f"- A: {_text(describe_side(result.a))}\n- B: {_text(describe_side(result.b))}")
+    blocks += [_table(table) for table in tables(result)]
+    blocks.append("\n".join(f"- **{label}:** {_text(line)}" for label, line in remarks(result)))
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _table(table: Table) -> str:
+    rule = ["---"] + ["---:"] * (len(table.header) - 1)
+    rows = [map(_text, table.header), rule, *(map(_text, row) for row in table.rows)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _text(text: str) -> str:
+    """Names come from traces and refs, and must stay text."""
+    line = "".join(character if character.isprintable() else " " for character in text)
+    line = _MARKUP.sub(r"\\\1", line).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return _ACTIVE.sub(r"\1&#8203;", line)

@@ -1,0 +1,56 @@
+"""Itemise the gap between a run on more ranks and ideal scaling of the run on fewer."""
+
+from collections import defaultdict
+
+from spdiag.analyzers.diff.ledger import Cost, Ledger
+from spdiag.analyzers.diff.result import Scaling
+from spdiag.analyzers.report import COMM_BUCKETS
+
+_COMPUTE = ("attention", "matmul", "other_compute")
+
+GAP_NAMES = {
+    "communication": "communication",
+    "waiting": "waiting for ranks or the host",
+    "layout": "layout and memory copies",
+    "kernels": "less efficient kernels",
+    "unsharded": "unsharded work",
+}
+
+
+def itemise(few: Ledger, few_ranks: int, many: Ledger, many_ranks: int) -> Scaling:
+    share = few_ranks / many_ranks
+    before, after = _parts(few), _parts(many)
+    gap = {part: after[part] - before[part] * share for part in after}
+    gap["unsharded"] = _unsharded_ms(few, many, share)
+    gap["kernels"] -= gap["unsharded"]
+    speedup = few.span_ms / many.span_ms
+    return Scaling(few_ranks, many_ranks, speedup, speedup * share, few.span_ms * share, many.span_ms, gap)
+
+
+def _parts(ledger: Ledger) -> dict[str, float]:
+    time_ms = ledger.time_ms
+    late = sum(ledger.waiting_ms(bucket) for bucket in COMM_BUCKETS)
+    return {
+        "communication": ledger.comm_ms - late,
+        "waiting": late + time_ms["idle_sync"] + time_ms["idle_other"],
+        "layout": time_ms["layout"] + time_ms["memcpy"],
+        "kernels": sum(time_ms[bucket] for bucket in _COMPUTE),
+    }
+
+
+def _unsharded_ms(few: Ledger, many: Ledger, share: float) -> float:
+    """The calls that kept their shape, beyond a rank's fair share of them, at the price that they had before."""
+    before, after = _by_shape(few), _by_shape(many)
+    return sum(
+        cost.ms * max(min(after[role].calls / cost.calls, 1.0) - share, 0.0)
+        for role, cost in before.items()
+        if role in after
+    )
+
+
+def _by_shape(ledger: Ledger) -> dict[tuple[str, str], Cost]:
+    costs: dict[tuple[str, str], Cost] = defaultdict(Cost)
+    for item, cost in ledger.work.items():
+        if item.bucket in _COMPUTE and item.shape:
+            costs[item.operator, item.shape] += cost
+    return costs

@@ -1,0 +1,190 @@
+"""Is B faster? Choose the best timings that both sides have, and say what the answer rests on."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean, median
+from typing import Literal
+
+from spdiag.analyzers.analysis import Analysis
+from spdiag.analyzers.diff import noise
+from spdiag.analyzers.diff.conditions import has_warning, is_damaged, profiler_settings
+from spdiag.analyzers.diff.result import Evidence, Verdict
+from spdiag.analyzers.diff.steps import Alignment, Extent
+from spdiag.analyzers.report import Range
+
+_LEAST_ENQUEUE_GAIN = 0.15
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: Verdict
+    change: Range
+    reason: str
+    evidence: Evidence
+    timed: Literal["step", "run"]
+    a_ms: float
+    b_ms: float
+
+    @property
+    def summary(self) -> str:
+        change = self.change
+        span = f"{change.expected:+.1%} ({change.low:+.1%} to {change.high:+.1%})"
+        opening = {
+            "faster": "B is faster",
+            "slower": "B is slower",
+            "same": "B is the same as A within noise",
+            "inconclusive": "Inconclusive",
+        }[self.verdict]
+        return f"{opening}: {span}, {self.a_ms:,.1f} to {self.b_ms:,.1f} ms a {self.timed}."
+
+
+def unprofiled_samples(side: Analysis) -> list[float]:
+    return [ms for ms in side.run.manifest.step_ms if 0 < ms < math.inf] if side.run.manifest else []
+
+
+def judge_runs(a: Analysis, b: Analysis, alignment: Alignment) -> Judgement:
+    samples_a, samples_b = unprofiled_samples(a), unprofiled_samples(b)
+    if samples_a and samples_b:
+        judgement = _from_samples(samples_a, samples_b, _floor(a, b, unprofiled=True))
+    else:
+        judgement = _from_traces(a, b, alignment)
+    if _fingerprint(a) == _fingerprint(b):
+        return replace(judgement, verdict="same", change=Range(0.0, 0.0, 0.0), reason="A and B are one recording.")
+    return judgement
+
+
+def judge_repeats(
+    a_ms: Sequence[float], b_ms: Sequence[float], traced: tuple[Analysis, Analysis] | None = None
+) -> Judgement:
+    """From one unprofiled step time a process. A trace of each side shows how much of that time the GPU sets."""
+    floor = _floor(*traced, unprofiled=True) if traced else noise.HOST_FLOOR
+    return _from_repeats(a_ms, b_ms, floor, "unprofiled", "From unprofiled, synchronised steps")
+
+
+def judge_processes(a_ms: Sequence[float], b_ms: Sequence[float]) -> Judgement:
+    """From each process's own wall time, for a command that has no steps to time."""
+    return _from_repeats(
+        a_ms, b_ms, noise.HOST_FLOOR, "process", "From the command's whole wall time, less any import of torch,"
+    )
+
+
+def enqueue_only(a: Analysis, b: Analysis, alignment: Alignment, judgement: Judgement) -> str:
+    """A sentence for the case in which the host got through its launches sooner and the device did not."""
+    if not (a.timelines[0].work.on_device and b.timelines[0].work.on_device):
+        return ""
+    timed = [side.run.manifest.enqueue_ms if side.run.manifest else [] for side in (a, b)]
+    if all(timed):
+        before, after = map(median, timed)
+    else:
+        before, after = (
+            fmean(rank.enqueue_ms for rank in side.report.ranks) / _units(extent)
+            for side, extent in ((a, alignment.a), (b, alignment.b))
+        )
+    gain = 1 - after / before if before > 0 else 0.0
+    real = -judgement.change.expected
+    if gain < _LEAST_ENQUEUE_GAIN or real > min(gain / 4, noise.SAME_WITHIN):
+        return ""
+    return (
+        f"{'Mostly' if judgement.verdict == 'faster' else 'Only'} the host's enqueueing got faster, by {gain:.0%}: "
+        "a timer that does not wait for the GPU would show that as a speed-up."
+    )
+
+
+def _from_samples(a_ms: Sequence[float], b_ms: Sequence[float], floor: float) -> Judgement:
+    a, b = noise.estimate(a_ms), noise.estimate(b_ms)
+    change = noise.interval(b.ms / a.ms, noise.margin(a, b, floor))
+    reason = (
+        f"From {len(a_ms)} and {len(b_ms)} unprofiled, synchronised timings, one process a side, "
+        f"and a noise floor of {floor:.1%} between processes."
+    )
+    return Judgement(noise.judge(change), change, reason, "unprofiled", "step", a.ms, b.ms)
+
+
+def _from_repeats(
+    a_ms: Sequence[float], b_ms: Sequence[float], floor: float, evidence: Evidence, what: str
+) -> Judgement:
+    a, b = noise.estimate(a_ms), noise.estimate(b_ms)
+    floor /= math.sqrt(min(len(a_ms), len(b_ms)))
+    change = noise.interval(b.ms / a.ms, noise.margin(a, b, floor))
+    reason = f"{what} in {len(a_ms)} and {len(b_ms)} interleaved processes, with a noise floor of {floor:.1%}."
+    timed: Literal["step", "run"] = "run" if evidence == "process" else "step"
+    return Judgement(noise.judge(change), change, reason, evidence, timed, a.ms, b.ms)
+
+
+def _from_traces(a: Analysis, b: Analysis, alignment: Alignment) -> Judgement:
+    old, new = _traced(a, alignment.a), _traced(b, alignment.b)
+    if profiler_settings(a) == profiler_settings(b):
+        # The profiler's cost for each event is unknown, but it is the same on both sides.
+        others = [new.low / old.low, new.high / old.high]
+    else:
+        others = [new.low / old.high, new.high / old.low]
+    floor = _floor(a, b, unprofiled=False)
+    spread = [_step_spread(side) for side in (a, b)]
+    evidence: Evidence
+    if spread[0] and spread[1]:
+        evidence, half_width = "steps", noise.margin(spread[0], spread[1], floor)
+        reason = f"From traced time, the variation between steps and a noise floor of {floor:.1%}."
+    else:
+        evidence, half_width = "noise-floor", floor
+        reason = f"From traced time and a noise floor of {floor:.1%}; there are too few steps to measure the noise."
+    change = noise.interval(new.expected / old.expected, half_width, others)
+    verdict = noise.judge(change)
+
+    slowed = [name for name, side in (("A", a), ("B", b)) if has_warning(side, "profiler-overhead")]
+    if is_damaged(a) or is_damaged(b):
+        verdict, reason = "inconclusive", "Part of a trace is missing, so its length says nothing about speed."
+    elif slowed and verdict in ("same", "inconclusive"):
+        verdict = "inconclusive"
+        reason = (
+            f"Profiler overhead slowed the host in {' and '.join(slowed)} enough to hide a real change. "
+            "Record with `spdiag profile`, which also times steps without the profiler."
+        )
+    elif (old.expected, new.expected) != (old.high, new.high):
+        reason += " The profiler's estimated host cost is taken out."
+    return Judgement(verdict, change, reason, evidence, alignment.per, old.expected, new.expected)
+
+
+def _units(extent: Extent) -> float:
+    """In the whole trace."""
+    return extent.units + (2 if extent.inner else 0)
+
+
+def _traced(side: Analysis, extent: Extent) -> Range:
+    """The time for one unit, from as recorded down to the least that it could be without the profiler."""
+    report = side.report
+    if extent.inner:
+        ms = max(sum(step.span_ms for step in extent.periods(rank.steps)) for rank in report.ranks) / extent.units
+    else:
+        ms = report.wall_ms / extent.units
+    if report.replay is None or report.replay.unprofiled_ms.low <= 0:
+        return Range(ms, ms, ms)
+    free = report.replay.unprofiled_ms
+    return Range(ms * min(free.low / report.wall_ms, 1.0), ms * min(free.expected / report.wall_ms, 1.0), ms)
+
+
+def _step_spread(side: Analysis) -> noise.Estimate | None:
+    spans = [step.span_ms for step in side.report.ranks[0].steps if step.span_ms > 0]
+    # The first and last step also hold what surrounds the loop.
+    return noise.estimate(spans[1:-1]) if len(spans) >= 5 else None
+
+
+def _floor(a: Analysis, b: Analysis, unprofiled: bool) -> float:
+    """Each side's own floor counts for half of the variance."""
+    return math.sqrt(fmean(noise.noise_floor(_host_share(side, unprofiled)) ** 2 for side in (a, b)))
+
+
+def _host_share(side: Analysis, unprofiled: bool) -> float:
+    """The share of the time for which the GPU waits on a host."""
+    report = side.report
+    if not side.timelines[0].work.on_device or report.basis == "shared-gpu":
+        return 1.0
+    busy_ms = fmean(rank.busy_ms for rank in report.ranks)
+    manifest = side.run.manifest
+    if unprofiled and manifest and manifest.recorded_steps and not manifest.whole:
+        return 1 - busy_ms / (manifest.recorded_steps * median(unprofiled_samples(side)))
+    return 1 - busy_ms / _traced(side, Extent()).expected
+
+
+def _fingerprint(side: Analysis) -> object:
+    return unprofiled_samples(side), [(line.origin, line.work.end.tobytes()) for line in side.timelines]

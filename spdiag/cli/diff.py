@@ -1,0 +1,70 @@
+"""`spdiag diff`: is B faster than A, by how much, and why?"""
+
+import math
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from spdiag.cli.output import note, print_json
+from spdiag.errors import SpdiagError
+
+if TYPE_CHECKING:
+    from spdiag.analyzers.diff import Diff
+
+
+def diff(
+    a: Annotated[str, typer.Argument(metavar="A", help="The baseline: a run folder or traces, or a ref with --git.")],
+    b: Annotated[str, typer.Argument(metavar="B", help="What to judge against it.")],
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="With --git, what to run in each checkout.")
+    ] = None,
+    git: Annotated[bool, typer.Option("--git", help="A and B are git refs: run COMMAND in each.")] = False,
+    repeats: Annotated[int, typer.Option(help="With --git, how many times to run each side.")] = 5,
+    out: Annotated[Path | None, typer.Option(help="With --git, a new folder in which to keep runs and logs.")] = None,
+    fail_above: Annotated[
+        float | None, typer.Option(metavar="PERCENT", help="Exit 1 if B is slower beyond noise, and by more than this.")
+    ] = None,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print a summary for a pull request.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the comparison as JSON.")] = False,
+) -> None:
+    """Compare two runs, or two git refs: is B faster, by how much, and why?"""
+    from spdiag.analyzers.diff.markdown import to_markdown
+    from spdiag.analyzers.diff.wording import describe_gate
+    from spdiag.cli.diff_view import print_diff
+
+    if fail_above is not None and not 0 <= fail_above < math.inf:
+        raise SpdiagError(f"--fail-above takes a percentage of 0 or more, not {fail_above:g}")
+    if markdown and as_json:
+        raise SpdiagError("--markdown and --json both write to standard output; choose one")
+    result = _compare_refs(a, b, command, repeats, out) if git else _compare_runs(a, b, command, out)
+
+    if as_json:
+        print_json(result)
+    elif markdown:
+        sys.stdout.write(to_markdown(result, fail_above))
+    else:
+        print_diff(result)
+    if fail_above is not None:
+        note(describe_gate(result, fail_above))
+        if result.exceeds(fail_above):
+            raise typer.Exit(1)
+
+
+def _compare_refs(base: str, head: str, command: list[str] | None, repeats: int, out: Path | None) -> "Diff":
+    from spdiag.profiler.branches import diff_git
+
+    return diff_git(base, head, command or [], repeats=repeats, out=out, progress=note)
+
+
+def _compare_runs(a: str, b: str, command: list[str] | None, out: Path | None) -> "Diff":
+    from spdiag.analyzers.diff import diff as compare_paths
+
+    if command:
+        raise SpdiagError(
+            "diff takes two runs; put each run's traces in a folder, or add --git to run a command in two refs"
+        )
+    if out:
+        raise SpdiagError("--out keeps the runs of --git; to save this comparison, redirect --json or --markdown")
+    return compare_paths(a, b)
