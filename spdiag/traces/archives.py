@@ -44,7 +44,7 @@ def extract(path: Path, scratch: Path, notes: list[str]) -> dict[PurePosixPath, 
                     raise SpdiagError(f"{path} is past the reader's limit: it has over {limits.FILES:,} members")
                 limits.check_unpacked(str(path), unpacked := unpacked + size, packed)
                 member = PurePosixPath(name.replace("\\", "/").lstrip("/"))
-                if content is None or is_hidden(member.name) or "__MACOSX" in member.parts:
+                if content is None or any(map(is_hidden, (member.name, *member.parts[1:]))):
                     continue
                 copy = scratch / str(number)
                 copies.setdefault(member, []).append(copy)

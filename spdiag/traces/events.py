@@ -48,6 +48,10 @@ class Event(msgspec.Struct, gc=False):
     dur: float = 0.0
     args: Args = NO_ARGS
 
+    @property
+    def lacks_time(self) -> bool:
+        return self.ph == "X" and math.isnan(self.ts)
+
 
 # Not strict, so that a time that some tool rewrote as a string still reads.
 decode_events = msgspec.json.Decoder(list[Event], strict=False).decode
@@ -71,12 +75,10 @@ def salvage_event(fields: dict[str, Any]) -> Event:
 def whole(value: Any, default: int = -1) -> int:
     """An id or a count that fits int64, from a number or its text."""
     if type(value) is not int:
-        if isinstance(value, str) and value.isdecimal() and len(value) < 20:
-            value = int(value)
-        elif isinstance(value, float) and value.is_integer():
-            value = int(value)
-        else:
+        is_digits = isinstance(value, str) and value.isdecimal() and len(value) < 20
+        if not is_digits and not (isinstance(value, float) and value.is_integer()):
             return default
+        value = int(value)
     return value if 0 <= value < 1 << 63 else default
 
 

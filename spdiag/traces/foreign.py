@@ -17,6 +17,7 @@ _KINDS = (
     (None, r"\.xplane\.pb", "an XLA profile" + _CANNOT),
     (rb"version https://git-lfs", None, "a Git LFS pointer, not the file itself; fetch it with `git lfs pull`"),
     (rb"\x28\xb5\x2f\xfd", None, "compressed with zstd; unpack it with `zstd -d`"),
+    (rb"(?s)PK\x03\x04|.{257}ustar", None, "an archive or a checkpoint; if it holds traces, name it by itself"),
     (rb"7z\xbc\xaf|Rar!", None, "a 7-Zip or RAR archive" + _UNPACK),
     (rb"(?i)\s*<(!doctype html|html)", None, "a web page, not a trace; if it was a download, fetch the raw file"),
     (rb"\x80[\x02-\x05]", None, "a Python pickle, such as a memory snapshot" + _CANNOT),
@@ -44,8 +45,6 @@ def other_json(where: str, head: bytes) -> NotATrace:
     for pattern, kind in _JSON_KINDS:
         if re.search(pattern, head):
             return NotATrace(f"{where} is {kind}{_CANNOT}")
-    if re.search(rb'"(schemaVersion|deviceProperties)"', head) and not head.rstrip().endswith(b"}"):
-        return cut_off_early(where)
     return Stray(f"{where} is JSON of another kind, not a torch.profiler trace: it has no traceEvents. {RECORD}")
 
 

@@ -13,8 +13,9 @@ from spdiag.traces.read import EPOCH_NS, Recording
 from spdiag.traces.tables import Trace
 
 SECOND = 10**9
-CLOCK_ERROR = SECOND  # ranks this close in time are taken as one run
-WORST_CLOCK_ERROR = 60 * SECOND  # ... and so, with a note, are ranks this close that made the same collectives
+# Ranks that do not overlap in time are one run only if they made the same collectives, and are no further apart than:
+APART_ON_ONE_HOST = SECOND
+CLOCK_ERROR = 60 * SECOND
 
 _RANK_IN_NAME = (
     re.compile(r"(?i)(?<![a-z])(?<!local_)rank[-_ =]?(\d{1,6})(?!\d)"),
@@ -128,19 +129,19 @@ def _check_times(traces: list[Trace], named_one_by_one: bool, notes: list[str]) 
     late = max(range(len(traces)), key=lambda index: extents[index][0])
     early = min(range(len(traces)), key=lambda index: extents[index][1])
     gap, one, other = extents[late][0] - extents[early][1], traces[early], traces[late]
-    if gap <= CLOCK_ERROR:
+    if gap <= 0:
         return
-    apart = f"{one.source} ended {gap / SECOND:,.1f} s before {other.source} began"
+    apart = f"{one.source} ended {gap / SECOND:,.3f} s before {other.source} began"
     one_host = bool(one.host_name) and one.host_name == other.host_name
     same_work = one.truncated or other.truncated or _collectives(one) == _collectives(other)
-    if one_host or not same_work:
+    if not same_work or (one_host and gap > APART_ON_ONE_HOST):
         raise SpdiagError(f"{apart}, so they are from different runs. {_APART}")
-    if gap > WORST_CLOCK_ERROR and not named_one_by_one:
+    if gap > CLOCK_ERROR and not named_one_by_one:
         raise SpdiagError(
             f"{apart}, so they seem to be from different runs. If the hosts' clocks are that far apart, "
             "name the trace files one by one"
         )
-    notes.append(f"{apart}: taken as one run on hosts whose clocks differ, but they may be two runs")
+    notes.append(f"{apart}: read as one run, as clocks can differ, but they may be two runs")
 
 
 def _collectives(trace: Trace) -> set[object]:

@@ -49,9 +49,13 @@ def read_value(data: bytes, start: int = 0) -> tuple[Any, int]:
     Raises Damaged, CutOff, or RecursionError past the nesting limit.
     """
     try:
-        return _Parser(data, start, trust_names=True).read()
+        value, end = _Parser(data, start, trust_names=True).read()
+        if not isinstance(value, dict) or value.get("ph") != "X" or "ts" in value:
+            return value, end
     except Damaged:
-        return _Parser(data, start, trust_names=False).read()
+        pass
+    # A name can imitate the end of a string, or of the whole event.
+    return _Parser(data, start, trust_names=False).read()
 
 
 class _Parser:

@@ -23,7 +23,7 @@ _METADATA_KEYS = {"baseTimeNanoseconds", "distributedInfo", "deviceProperties", 
 _BOUNDARY = re.compile(rb"\}\s*+,\s*+\{")
 _NOT_SPACE = re.compile(rb"\S")
 _KEY = re.compile(rb'"([^\n]{0,1000}?)"\s*+:')
-_AFTER_STRING = re.compile(rb'\s*+(?:,\s*+"[^"]*"\s*+:|\}\s*+\Z)')
+_AFTER_STRING = re.compile(rb'\s*+(?:,\s*+"[^"]*"\s*+:|\}\s*+(?:\{|\Z))|\s*\n\}')
 _TRAILING = re.compile(r"trailing characters \(byte (\d+)\)")
 _check_json = msgspec.json.Decoder(msgspec.Raw).decode
 
@@ -38,19 +38,14 @@ class Scanner:
         self.truncated = False
         self.is_kineto = False
         self._head = content.head
-        self._chunks = content.text()
+        self._chunks = _without_zero_tail(content.text())
         self._data = b""
         self._at = 0
         self._passed = 0  # bytes dropped from the front of _data
         self._ended = False
 
     def batches(self) -> Iterator[list[Event]]:
-        self._fill(_SLACK)
-        if not self._data.strip() or re.match(rb"\s*[\[{]", self._data):
-            opening = self._peek()
-        else:
-            opening = b""
-        if not opening or opening not in b"[{":
+        if (opening := self._peek()) not in (b"[", b"{"):
             raise foreign.not_json(self.where, self._head)
         self._check_kind(opening)
         self._at += 1
@@ -74,6 +69,8 @@ class Scanner:
         mark, reach = (b'"ph"', limits.VALUE_BYTES) if opening == b"[" else (b'"traceEvents"', limits.METADATA_BYTES)
         size = _SLACK
         while mark not in self._data:
+            if self._ended and b'"schemaVersion"' in head and self._data.count(b"{") > self._data.count(b"}"):
+                raise foreign.cut_off_early(self.where)
             if self._ended or size >= reach:
                 raise foreign.other_json(self.where, head)
             size *= 4
@@ -143,17 +140,19 @@ class Scanner:
             batch = decode_events(b"".join((b"[", memoryview(self._data)[self._at : end], b"]")))
         except msgspec.DecodeError:
             return None
+        if batch[-1].lacks_time:  # cut inside a name that holds a quote and then a brace
+            return None
         self._at = end
         return batch
 
     def _event(self) -> Event:
         if self._peek() != b"{":
             raise self._damaged(self._at)
-        value = self._value()
-        try:
-            return decode_event(value)
-        except msgspec.DecodeError:
-            return salvage_event(read_json(value))
+        if value := self._valid_value():
+            if not (event := _to_event(value)).lacks_time or len(value) > _SLACK:
+                return event
+            self._at -= len(value)
+        return _to_event(self._repaired_value())
 
     def _value(self) -> bytes:
         """The next value, as valid JSON."""
@@ -241,14 +240,30 @@ class Scanner:
             self._ended = True
         self._passed += self._at
         self._data, self._at = b"".join(parts), 0
-        if self._ended:
-            self._data = self._data.rstrip(b"\0")  # a crash can leave a file's last blocks as zeros
 
     def _damaged(self, position: int) -> SpdiagError:
         return SpdiagError(
             f"{self.where} is damaged beyond repair at byte {self._passed + position:,} of its JSON; "
             "copy or record it again"
         )
+
+
+def _without_zero_tail(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """A crash can leave a file's last blocks as zeros."""
+    zeros = 0
+    for chunk in chunks:
+        if text := chunk.rstrip(b"\0"):
+            yield bytes(zeros) + text
+            zeros = 0
+        if (zeros := zeros + len(chunk) - len(text)) > limits.VALUE_BYTES:
+            return
+
+
+def _to_event(value: bytes) -> Event:
+    try:
+        return decode_event(value)
+    except msgspec.DecodeError:
+        return salvage_event(read_json(value))
 
 
 def read_json(value: bytes) -> Any:
@@ -260,6 +275,8 @@ def read_json(value: bytes) -> Any:
             return read_value(b"[" + value + b"]")[0][0]
         except (Damaged, CutOff):
             return {}
+    if value.count(b"[") + value.count(b"{") <= limits.NESTING:
+        return decoded
     level = [decoded]
     for _ in range(limits.NESTING + 1):
         containers = [item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)]

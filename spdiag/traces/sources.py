@@ -12,6 +12,8 @@ from spdiag.traces import archives, limits
 from spdiag.traces.manifest import FILE_NAME, Manifest, parse_manifest
 
 _RUN_TRACE = re.compile(r"rank\d+\.pt\.trace\.json(\.gz)?")
+# In a folder the name must agree, since checkpoints and wheels are zip files too.
+_ARCHIVE = re.compile(r"(?i)\.(zip|tgz|tar(\.\w+)?)$")
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ def _sort_out(found: Found, sources: list[Source]) -> None:
             if source.path.stat().st_size > limits.METADATA_BYTES:
                 raise SpdiagError(f"{source.name} is too large for a manifest; name the trace files to do without it")
             found.manifests[str(source.name.parent)] = parse_manifest(source.path.read_bytes(), str(source.name))
-        elif not archives.is_archive(source.path):
+        elif not (_ARCHIVE.search(source.name.name) and archives.is_archive(source.path)):
             found.sources.append(source)
         elif source.archive_bytes is None:
             found.archives.append(source.path)

@@ -15,6 +15,7 @@ from spdiag.traces import limits
 
 HEAD_BYTES = 512
 _PACKED_CHUNK = 1 << 16
+_IsalError: Any = igzip_lib.IsalError  # its stubs declare an instance, not a class
 
 _DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
     rb"\x1f\x8b": lambda: igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP),
@@ -85,7 +86,7 @@ class Unpacked:
                     decompressor = make()
                 try:
                     piece = decompressor.decompress(data, limits.MB)
-                except (OSError, lzma.LZMAError, igzip_lib.IsalError) as error:
+                except (OSError, lzma.LZMAError, _IsalError) as error:
                     raise SpdiagError(f"{self.where} is damaged and does not unpack ({error}); copy it again") from None
                 size += len(piece)
                 limits.check_unpacked(self.where, size, min(self._packed, self._archive_bytes or self._packed))

@@ -29,8 +29,8 @@ _USUAL_RATIO = 15
 def read_all(sources: list[Source], progress: Callable[[int, int], None] | None) -> list[Outcome]:
     """One outcome a source, in order. A refusal other than NotATrace is raised at once."""
     sizes = [_json_bytes(source) for source in sources]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    workers = min(MOST_WORKERS, cores, len(sources), 1 + (sum(sizes) - max(sizes, default=0)) // WORTH_A_PROCESS)
+    paying = 1 + (sum(sizes) - max(sizes, default=0)) // WORTH_A_PROCESS
+    workers = min(MOST_WORKERS, usable_cores(), len(sources), paying)
     report = progress or (lambda done, total: None)
     report(0, len(sources))
     outcomes: dict[int, Outcome] = {}
@@ -43,6 +43,10 @@ def read_all(sources: list[Source], progress: Callable[[int, int], None] | None)
             outcomes[index] = outcome
             report(len(outcomes), len(sources))
     return [outcomes[index] for index in range(len(sources))]
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _json_bytes(source: Source) -> int:
