@@ -126,6 +126,7 @@ class Parallel:
     ring: int = 1
     cfg: int = 1
     world_size: int = 1
+    degree: int = 1  # ranks that share one sequence, whatever the strategy
     ring_transport: str | None = None  # "p2p", "all_gather" or "all_to_all"
 
 

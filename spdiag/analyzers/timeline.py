@@ -61,6 +61,7 @@ class AttentionCall:
     ns: int
     issued: int
     operator: str  # the outermost attention operator, or "" for hand-written attention and bare kernels
+    helper: bool = False  # a stage of another call, such as sparse attention's coarse one
 
 
 @dataclass
@@ -78,8 +79,11 @@ class CollectiveCall:
     group: str
     size: int  # ranks in the group; 0 when unknown
     peers: tuple[int, ...] = ()  # of P2P
+    members: tuple[int, ...] = ()  # the ranks of its group
     seq: int = -1
     as_list: bool = False  # the list form of all-to-all
+    permutes: bool = False  # an all-to-all with one receiver: a ring's hop
+    transfer_is_timed: bool = True  # gloo's P2P spans last until the caller waits, however soon the data came
     overlap_ns: int = 0  # with compute beside it
     wait_ns: int | None = None  # for the last rank to arrive
     last_rank: int | None = None
@@ -87,6 +91,8 @@ class CollectiveCall:
     @property
     def bus_bytes(self) -> float:
         """The bytes that nccl-tests divides by the time to get bus bandwidth."""
+        if self.permutes:
+            return self.bytes
         n = max(self.size, 1)
         factors = {"all_to_all": (n - 1) / n, "reduce_scatter": (n - 1) / n, "all_gather": n - 1}
         return self.bytes * (factors | {"all_reduce": 2 * (n - 1) / n}).get(self.kind, 1.0)

@@ -1,0 +1,128 @@
+"""From a run to its report: attribute the time, diagnose, and price each fix by replay."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from spdiag.analyzers.context import Context, Measurements, attribute
+from spdiag.analyzers.findings import diagnose
+from spdiag.analyzers.findings.base import Diagnosis, Proposal
+from spdiag.analyzers.replay.build import build
+from spdiag.analyzers.replay.change import Outlook, together
+from spdiag.analyzers.replay.predict import Replay
+from spdiag.analyzers.report import WORTH_FIXING, Combined, Finding, Fix, Range, Report
+from spdiag.analyzers.warnings import find_warnings
+from spdiag.specs.engines import PLAIN_TORCH
+from spdiag.traces.load import load_run
+from spdiag.traces.tables import Run
+
+
+def analyze(*paths: str | Path) -> Report:
+    """Analyse a run folder, a folder or archive of traces, or trace files."""
+    return Analysis(load_run(paths)).report
+
+
+class Analysis:
+    """A run's report, with the timelines behind it and the replay, which can be asked about any set of fixes."""
+
+    def __init__(self, run: Run, measurements: Measurements | None = None) -> None:
+        self.run = run
+        self.context = context = attribute(run, measurements or {})
+        self.timelines = context.timelines
+        self.replay = _replay(context)
+        replayed = None
+        self.critical_rows = [np.zeros(len(timeline.work), dtype=bool) for timeline in self.timelines]
+        if self.replay:
+            replayed, self.critical_rows = self.replay.summarise()
+
+        diagnoses = diagnose(context) if self.replay else []
+        proposals = [proposal for diagnosis in diagnoses for proposal in diagnosis.proposals]
+        self._outlooks = {proposal.id: proposal.outlook for proposal in proposals if proposal.outlook}
+        priced = self.replay.gains(list(self._outlooks.values())) if self.replay else []
+        self._gains = {proposal.id: proposal.gain for proposal in proposals if proposal.gain}
+        self._gains |= dict(zip(self._outlooks, priced, strict=True))
+        findings = sorted((self._finding(diagnosis) for diagnosis in diagnoses), key=_importance)
+        self.report = replace(
+            context.report,
+            verdict=_verdict(context.report, findings),
+            findings=findings,
+            warnings=find_warnings(context, replayed),
+            replay=replayed,
+            combined=self._combined(findings),
+        )
+
+    def predict(self, fix_ids: Iterable[str]) -> Range | None:
+        """The gain of these fixes together, or None if none of them is priced.
+
+        `replan` describes another run, so it has a gain only on its own.
+        """
+        wanted = list(dict.fromkeys(fix_ids))
+        if not (outlooks := [self._outlooks[fix] for fix in wanted if fix in self._outlooks]) or not self.replay:
+            return next((self._gains[fix] for fix in wanted if fix in self._gains), None)
+        worst, expected, best = (together(case) for case in zip(*outlooks, strict=True))
+        outlook: Outlook = (worst, expected, best)
+        return self.replay.gains([outlook])[0]
+
+    def _finding(self, diagnosis: Diagnosis) -> Finding:
+        fixes = [self._fix(proposal) for proposal in diagnosis.proposals]
+        fixes.sort(key=lambda fix: -fix.gain.expected if fix.gain else np.inf)
+        finding = replace(diagnosis.finding, fixes=fixes)
+        best = finding.best_gain
+        return replace(finding, worth_fixing=finding.correctness or bool(best and best.low >= WORTH_FIXING))
+
+    def _fix(self, proposal: Proposal) -> Fix:
+        engine = self.context.engine or PLAIN_TORCH
+        cautions = [text for text in (proposal.caution, engine.cautions.get(proposal.id)) if text]
+        switch = engine.switches.get(proposal.id) or PLAIN_TORCH.switches.get(proposal.id)
+        return Fix(
+            proposal.id,
+            self._gains.get(proposal.id),
+            proposal.summary,
+            proposal.exactness,
+            proposal.switch or switch,
+            " ".join(cautions) or None,
+        )
+
+    def _combined(self, findings: list[Finding]) -> Combined | None:
+        best = [finding.fixes[0] for finding in findings if finding.fixes and finding.fixes[0].id in self._outlooks]
+        ids = [fix.id for fix in best if fix.gain and fix.gain.expected > 0]
+        gain = self.predict(ids)
+        return Combined(ids, gain) if gain else None
+
+
+def _replay(context: Context) -> Replay | None:
+    report, manifest = context.report, context.run.manifest
+    if report.wall_ms <= 0:
+        return None
+    unprofiled = None
+    if manifest and manifest.step_ms and manifest.recorded_steps and not manifest.whole:
+        quartiles = np.percentile(manifest.step_ms, [25, 50, 75]) * manifest.recorded_steps * 1e6
+        unprofiled = Range(*quartiles.tolist())
+    trees, extents = [rank.tree for rank in context.ranks], [rank.extent for rank in context.ranks]
+    nodes, edges = build(trees, context.timelines, context.matches, extents)
+    return Replay(context.timelines, nodes, edges, report.wall_ms * 1e6, unprofiled)
+
+
+def _importance(finding: Finding) -> tuple[bool, float]:
+    best = finding.best_gain
+    return not finding.correctness, -best.expected if best else np.inf
+
+
+def _verdict(report: Report, findings: list[Finding]) -> str:
+    if report.wall_ms <= 0:
+        return "The trace holds no work to analyse."
+    if top := next((finding for finding in findings if finding.worth_fixing), None):
+        gain = top.best_gain
+        if top.correctness or gain is None:
+            return top.summary
+        price = f"{gain.expected:.0%} ({gain.low:.0%} to {gain.high:.0%})"
+        return f"{top.summary} The fix `{top.fixes[0].id}` is predicted to save {price} of the wall time."
+    totals = {bucket: sum(rank.time_ms[bucket] for rank in report.ranks) for bucket in report.ranks[0].time_ms}
+    largest = max(totals, key=totals.__getitem__)
+    share = totals[largest] / (sum(totals.values()) or 1)
+    return (
+        f"No fix is sure to save {WORTH_FIXING:.0%} of the wall time. "
+        f"The largest share, {share:.0%}, is {largest.replace('_', ' ')}."
+    )

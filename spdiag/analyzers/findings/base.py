@@ -1,0 +1,32 @@
+"""What a diagnosis hands over to be priced."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from spdiag.analyzers.replay.change import Change, Outlook
+from spdiag.analyzers.report import Exactness, Finding, Range
+
+# On an H100, matrix-heavy runs that lost their pauses gave about this share of them back in slower kernels.
+THROTTLING = (0.3, 0.15, 0.0)
+
+
+@dataclass(frozen=True)
+class Proposal:
+    id: str
+    summary: str
+    exactness: Exactness
+    outlook: Outlook | None = None  # priced by replay ...
+    gain: Range | None = None  # ... or by the planner, or not at all
+    switch: str | None = None  # only where the engine's own would be wrong
+    caution: str | None = None
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    finding: Finding  # without fixes
+    proposals: list[Proposal]
+
+
+def outlook(change: Callable[[int], Change]) -> Outlook:
+    """From a function of the case: 0 for the worst, 1 for the expected and 2 for the best."""
+    return change(0), change(1), change(2)

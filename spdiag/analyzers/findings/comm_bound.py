@@ -1,0 +1,52 @@
+"""Communication that no compute hides takes a large share of the time.
+
+**Pattern.** Exposed communication is at least 15% of the wall time. The evidence splits it by kind into transfer
+and waiting for the last rank, and gives the bus bandwidth as nccl-tests defines it.
+
+**Fix.** `replan`: another parallel layout on the same GPUs, priced by the planner with the bandwidth that this run
+reached. Equal within rounding. When most of the time is waiting, look at `straggler` first.
+
+**Limits.** `replan` has no price when the model cannot be told from the trace, when no other layout is faster, or
+when the ranks shared a GPU. It describes another run, so it is left out of "all fixes together".
+"""
+
+from spdiag.analyzers.context import Context
+from spdiag.analyzers.findings.base import Diagnosis, Proposal
+from spdiag.analyzers.report import Collective, Finding
+
+ID = "comm-bound"
+_LEAST_SHARE = 0.15
+
+
+def diagnose(context: Context) -> Diagnosis | None:
+    report = context.report
+    if (share := context.share(sum(rank.exposed_comm_ms for rank in report.ranks) * 1e6)) < _LEAST_SHARE:
+        return None
+    rank = max(context.ranks, key=lambda rank: report.ranks[rank.index].exposed_comm_ms)
+    kinds = report.ranks[rank.index].collectives
+    longest = max(rank.timeline.collectives, key=lambda call: call.end - call.start)
+    split = [entry for ranked in report.ranks for entry in ranked.collectives if entry.wait_ms is not None]
+    waiting = sum(entry.wait_ms or 0 for entry in split) / (sum(entry.ms for entry in split) or 1)
+    finding = Finding(
+        ID,
+        f"Exposed communication, mostly {kinds[0].kind.replace('_', '-')}, takes {share:.0%} of the time"
+        + (f"; {waiting:.0%} of it is waiting for another rank." if split else "."),
+        [f"Rank {rank.timeline.rank}: {_describe(entry)}" for entry in kinds[:3]],
+        fixes=[],
+        window=rank.window(longest.start, longest.end),
+    )
+    if report.parallel.degree < 2:
+        return Diagnosis(finding, [])
+    from spdiag.analyzers.plan.replan import price_replan  # the planner is loaded only by runs that need it
+
+    gain, advice = price_replan(report, context.run.manifest) or (None, "Compare layouts with `spdiag plan`.")
+    return Diagnosis(finding, [Proposal("replan", advice, "rounding", gain=gain)])
+
+
+def _describe(entry: Collective) -> str:
+    parts = [f"{entry.calls} {entry.kind} calls", f"{entry.bytes / 1e6:,.1f} MB", f"{entry.ms:,.1f} ms"]
+    if entry.wait_ms is not None:
+        parts.append(f"{entry.transfer_ms:,.1f} transfer + {entry.wait_ms:,.1f} waiting")
+    if entry.bus_gbps:
+        parts.append(f"{'at least ' if entry.wait_ms is None else ''}{entry.bus_gbps:,.3g} GB/s bus bandwidth")
+    return ", ".join([*parts, f"{entry.overlap:.0%} overlapped"])

@@ -1,0 +1,86 @@
+"""The GPU waits for the host to launch its next kernel.
+
+**Pattern.** At least 5% of the run is idle time that no sync explains, in which the next kernel had not been
+launched yet and the host was busy issuing operators.
+
+**Fixes.** `cuda-graph` replays the launches without the host: bit-exact, but it needs fixed shapes and no sync in
+the captured part. `compile` shortens the host's work and fuses pointwise kernels: equal within rounding. The low
+end of its range counts no fusion.
+
+**Limits.** The profiler slows the host, so a run can look launch-bound only while it is traced; see the warning
+`profiler-overhead`. Long stretches of the program's own host work are not counted as recoverable, and nothing is
+priced when kernels were lost.
+"""
+
+import numpy as np
+
+from spdiag.analyzers.context import Context, Rank
+from spdiag.analyzers.findings.base import THROTTLING, Diagnosis, Proposal, outlook
+from spdiag.analyzers.hosttree import take
+from spdiag.analyzers.replay.change import Change, Scale
+from spdiag.analyzers.report import Finding
+from spdiag.analyzers.timeline import Bucket
+from spdiag.traces.tables import HostKind, Ints
+
+ID = "launch-bound"
+_LEAST_SHARE = 0.05
+_LONGEST_DISPATCH_NS = 1_000_000  # a longer pause is the program's own work
+# What is left at worst, as expected and at best: of the host's work, and of eager pointwise kernels' time.
+_AFTER_GRAPH = (0.15, 0.03, 0.0)
+_AFTER_COMPILE = (0.8, 0.5, 0.3)
+_AFTER_FUSION = (1.0, 0.4, 0.25)
+
+
+def diagnose(context: Context) -> Diagnosis | None:
+    if any(rank.idle_is_doubtful for rank in context.ranks):
+        return None
+    gaps = [_starved(rank) for rank in context.ranks]
+    totals = [int((end - start).sum()) for start, end in gaps]
+    if (share := context.share(sum(totals))) < _LEAST_SHARE:
+        return None
+    rank = context.ranks[int(np.argmax(totals))]
+    work, (start, end) = rank.timeline.work, gaps[rank.index]
+    middle = len(start) // 2
+    finding = Finding(
+        ID,
+        f"The GPU waits for the host's launches for {share:.0%} of the traced time.",
+        [
+            f"{len(work):,} kernels and copies, of a median {np.median(work.duration) / 1e3:,.1f} µs",
+            f"{len(start):,} gaps before a kernel not yet launched, of a median {np.median(end - start) / 1e3:,.1f} µs",
+        ],
+        fixes=[],
+        window=rank.window(start[middle], end[min(middle + 50, len(end) - 1)]),
+    )
+    eager = [(rank.index, _eager_pointwise(rank)) for rank in context.ranks]
+    graph = outlook(lambda case: Change(dispatch=_AFTER_GRAPH[case], throttling=THROTTLING[case]))
+    compiled = outlook(
+        lambda case: Change(
+            scales=[Scale(index, rows, _AFTER_FUSION[case]) for index, rows in eager],
+            dispatch=_AFTER_COMPILE[case],
+            throttling=THROTTLING[case],
+        )
+    )
+    caution = "A graph cannot hold a host sync." if any(rank.syncs for rank in context.report.ranks) else None
+    proposals = [Proposal("cuda-graph", "Replay the denoiser as a CUDA graph.", "bit-exact", graph, caution=caution)]
+    if not rank.tree.named(r"Torch-Compiled Region|CompiledFunction").any():
+        proposals.append(Proposal("compile", "Compile the repeated blocks.", "rounding", compiled))
+    return Diagnosis(finding, proposals)
+
+
+def _starved(rank: Rank) -> tuple[Ints, Ints]:
+    """Short idle stretches that end with a kernel whose own launch had not returned when they began."""
+    work, segments = rank.timeline.work, rank.timeline.segments
+    idle = np.flatnonzero(segments.bucket == Bucket.IDLE_OTHER) if work.on_device else np.zeros(0, dtype=np.int64)
+    start, end = segments.edges[idle], segments.edges[idle + 1]
+    following = np.minimum(np.searchsorted(work.start, end), len(work) - 1)
+    launch = work.host[following]
+    late = (take(rank.tree.host.end, launch, 0) > start) & (work.start[following] == end)
+    late &= ~take(rank.tree.named(r"\w+GraphLaunch", HostKind.RUNTIME), launch, False)
+    late &= end - start < _LONGEST_DISPATCH_NS
+    return start[late], end[late]
+
+
+def _eager_pointwise(rank: Rank) -> Ints:
+    work = rank.timeline.work
+    pointwise = (work.bucket == Bucket.OTHER_COMPUTE) | (work.bucket == Bucket.LAYOUT)
+    return np.flatnonzero(pointwise & take(rank.tree.named(r"aten::"), work.operator, False))

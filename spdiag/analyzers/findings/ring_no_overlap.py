@@ -1,0 +1,74 @@
+"""A ring waits for the next keys before it attends to the ones it has.
+
+**Pattern.** The wait for a hop is issued before the attention call that could have hidden it. The order of the two
+decides, not the measured overlap, which is also low when the link is slow or the ranks share a GPU.
+
+**Fix.** `overlap-ring`: post the transfer, attend, then wait. Bit-exact. Each hop is shortened by up to the length
+of its attention call.
+
+**Limits.** A transfer beside a kernel slows both, by an amount that has not been measured on several GPUs; the
+range allows for half of the overlap being lost, and on a CPU for all of it.
+"""
+
+import numpy as np
+
+from spdiag.analyzers.collectives import stream_waits
+from spdiag.analyzers.context import Context, Rank
+from spdiag.analyzers.findings.base import Diagnosis, Proposal, outlook
+from spdiag.analyzers.replay.change import Change, Hide
+from spdiag.analyzers.report import Finding
+from spdiag.analyzers.strategy import is_hop
+from spdiag.analyzers.timeline import AttentionCall, CollectiveCall
+
+ID = "ring-no-overlap"
+_HIDDEN_ON_GPU = (0.5, 0.85, 1.0)
+_HIDDEN_ON_CPU = (0.0, 0.4, 1.0)  # the transfer needs the cores that compute
+
+
+def diagnose(context: Context) -> Diagnosis | None:
+    if context.report.parallel.ring < 2:
+        return None
+    by_gather = context.report.parallel.ring_transport == "all_gather"
+    hops = [(rank, *hop) for rank in context.ranks for hop in _hops(rank, by_gather)]
+    blocking = [(rank, call, attention) for rank, call, attention, blocks in hops if blocks]
+    if 2 * len(blocking) <= len(hops):
+        return None
+    rank, call, attention = blocking[len(blocking) // 2]
+    finding = Finding(
+        ID,
+        "The ring waits for each transfer before it starts the attention call that could hide it.",
+        [
+            f"{len(blocking)} of {len(hops)} hops are awaited first",
+            f"A hop takes a median {np.median([c.end - c.start for _, c, _ in blocking]) / 1e6:,.2f} ms, "
+            f"and its attention call {np.median([a.ns for _, _, a in blocking]) / 1e6:,.2f} ms",
+            *([f"Posted from {source}"] if (source := rank.tree.source(call.host)) else []),
+        ],
+        fixes=[],
+        window=rank.window(call.start, rank.timeline.work.end[attention.rows].max()),
+    )
+    shares = _HIDDEN_ON_GPU if rank.timeline.work.on_device else _HIDDEN_ON_CPU
+    change = outlook(
+        lambda case: Change(hides=[Hide(r.index, c.rows[0], a.rows, shares[case]) for r, c, a in blocking])
+    )
+    return Diagnosis(finding, [Proposal("overlap-ring", "Post the transfer, attend, then wait.", "bit-exact", change)])
+
+
+def _hops(rank: Rank, by_gather: bool) -> list[tuple[CollectiveCall, AttentionCall, bool]]:
+    """Each hop that ran, the attention call after it, and whether that call had to wait for it."""
+    work = rank.timeline.work
+    rows, enqueueing = stream_waits(rank.tree)
+    waits = np.sort(np.concatenate([rank.tree.host.start[rows[~enqueueing]], rank.timeline.syncs.start]))
+    hops = []
+    for exchange in rank.exchanges:
+        posted = [
+            call for call in exchange.before if call.rows and (call.kind == "all_gather" if by_gather else is_hop(call))
+        ]
+        if not posted:
+            continue
+        call, attention = posted[-1], exchange.attention
+        finished_first = call.end <= work.start[attention.rows].min() + 3_000
+        same_stream = work.lane[call.rows[0]] == work.lane[attention.rows[0]]
+        waited = np.searchsorted(waits, attention.issued) > np.searchsorted(waits, call.issued)
+        # Gloo's spans end with the wait itself.
+        hops.append((call, attention, bool(finished_first and (waited or same_stream or not work.on_device))))
+    return hops

@@ -1,0 +1,1 @@
+"""Re-time a run under a change, from the dependencies between its host calls, kernels and collectives."""

@@ -1,0 +1,158 @@
+"""Replay a run under changes, with the profiler's host cost taken out, and turn the results into gains."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from spdiag.analyzers.replay.change import Change, Outlook
+from spdiag.analyzers.replay.graph import Graph, Times
+from spdiag.analyzers.replay.model import Edges, Nodes
+from spdiag.analyzers.report import BUCKETS, Range, ReplayReport
+from spdiag.analyzers.timeline import Bucket, Timeline
+from spdiag.traces.tables import Floats, Mask
+
+TOLERANCE = 0.02  # a replay further than this from the recorded time widens every range
+
+# On an H100 host, tracing with shapes took a launch-bound run from 62 to 130 ms: about 5 µs an event, and up to
+# 60% of the host's time. A correction of 1 removes that much; a lighter setting or a slower host has less.
+_EVENT_COST_NS = 5_000
+_MOST_OF_A_GAP = 0.6
+_CORRECTION = Range(0.2, 0.65, 1.0)
+_TRIED_CORRECTIONS = np.linspace(0, 1.5, 16)
+_DISPATCH_NS = 60_000  # host time beyond this for each event is the program's own work, which no graph removes
+_HEAVY_NS = 200_000  # matrix products and attention this long hold a GPU at its power limit
+_CELLS = 1_000_000  # nodes × scenarios simulated at once
+
+
+class Replay:
+    def __init__(
+        self, timelines: list[Timeline], nodes: Nodes, edges: Edges, wall_ns: float, unprofiled_ns: Range | None
+    ) -> None:
+        self.timelines, self.nodes, self.edges, self.wall_ns = timelines, nodes, edges, wall_ns
+        self.graph = Graph(nodes.chain, edges.source, edges.target)
+        self._node_of = [np.full(len(timeline.work), -1) for timeline in timelines]
+        for index, node_of in enumerate(self._node_of):
+            mine = np.flatnonzero((nodes.rank == index) & (nodes.row >= 0))
+            node_of[nodes.row[mine]] = mine
+        self._host = np.flatnonzero(nodes.on_host)
+        self._gap_overhead = np.minimum(_MOST_OF_A_GAP * nodes.gap, _EVENT_COST_NS * nodes.gap_events)
+        self._heavy_share = _heavy_share(timelines)
+
+        self.replayed_ns = float(self.walls([(Change(), 0.0)])[0])
+        self.error = self.replayed_ns / wall_ns - 1
+        self.calibrated = unprofiled_ns is not None
+        self.correction = self._calibrate(unprofiled_ns) if unprofiled_ns else _CORRECTION
+        corrections = (self.correction.low, self.correction.expected, self.correction.high)
+        self._base = self.walls([(Change(), correction) for correction in corrections])
+
+    def _calibrate(self, unprofiled: Range) -> Range:
+        """The corrections under which the replay takes as long as the run did without the profiler."""
+        walls = self.walls([(Change(), float(correction)) for correction in _TRIED_CORRECTIONS])
+        if walls[0] - walls[-1] < TOLERANCE * walls[0]:  # the host hardly matters, so timings cannot tell
+            return _CORRECTION
+        slowest, usual, fastest = (
+            float(np.interp(-time, -walls, _TRIED_CORRECTIONS))
+            for time in (unprofiled.high * (1 + TOLERANCE), unprofiled.expected, unprofiled.low * (1 - TOLERANCE))
+        )
+        # Once the device is the limit, a larger correction fits as well as the usual one; do not chase noise.
+        if slowest <= _CORRECTION.expected <= fastest and fastest - slowest > 0.5:
+            usual = _CORRECTION.expected
+        return Range(slowest, usual, min(fastest, max(usual, _CORRECTION.high)))
+
+    def walls(self, scenarios: Sequence[tuple[Change, float]]) -> Floats:
+        """The wall time under each change and correction."""
+        batch = max(_CELLS // self.graph.size, 4)
+        ends = (self.graph.simulate(self._times(scenarios[at : at + batch])) for at in range(0, len(scenarios), batch))
+        return np.concatenate([end.max(axis=0) for end in ends])
+
+    def _times(self, scenarios: Sequence[tuple[Change, float]]) -> Times:
+        columns = [self._apply(change, correction) for change, correction in scenarios]
+        return Times(*(np.stack(parts, axis=1) for parts in zip(*columns, strict=True)))
+
+    def _apply(self, change: Change, correction: float) -> tuple[Floats, Floats, Floats]:
+        nodes, host = self.nodes, self._host
+        gap = nodes.gap - correction * self._gap_overhead
+        duration = np.maximum(nodes.duration - correction * nodes.overhead, 0)
+        if change.scales:
+            factor = np.full(len(gap) + 1, np.inf)  # rows without a node of their own land in the spare place
+            for scale in change.scales:
+                at = self._node_of[scale.rank][scale.rows]
+                factor[at] = np.minimum(factor[at], scale.factor)
+            duration *= np.where(np.isinf(factor), 1.0, factor)[:-1]
+        for hide in change.hides:
+            node_of = self._node_of[hide.rank]
+            hidden = hide.share * duration[node_of[hide.behind]].sum()
+            duration[node_of[hide.transfer]] = max(duration[node_of[hide.transfer]] - hidden, 0)
+        for hurry in change.hurries:
+            mine = host[nodes.rank[host] == hurry.rank]
+            inside = np.minimum(nodes.at[mine], hurry.end) - np.maximum(nodes.at[mine] - nodes.gap[mine], hurry.start)
+            gap[mine] *= 1 - (1 - hurry.factor) * np.maximum(inside, 0) / np.maximum(nodes.gap[mine], 1)
+        lag = self.edges.lag
+        if change.dispatch < 1:
+            gap[host] -= (1 - change.dispatch) * np.minimum(gap[host], _DISPATCH_NS * nodes.gap_events[host])
+            duration[host[nodes.row[host] < 0]] *= change.dispatch
+        if change.without_syncs:
+            lag = np.where(self.edges.sync, -np.inf, lag)
+        return gap, duration, lag
+
+    def gains(self, outlooks: Sequence[Outlook]) -> list[Range]:
+        """Shares of the unprofiled wall time saved. The ends take the worst and best of fix and correction."""
+        corrections = (self.correction.low, self.correction.expected, self.correction.high)
+        cases = ((0, 0), (0, 2), (1, 1), (2, 0), (2, 2))  # the fix's case and the correction's
+        scenarios = [(outlook[case], corrections[at]) for outlook in outlooks for case, at in cases]
+        if not scenarios:
+            return []
+        base = np.maximum(np.tile(self._base[[at for _, at in cases]], len(outlooks)), 1)
+        saved = base - self.walls(scenarios)
+        throttled = [at for at, (change, _) in enumerate(scenarios) if change.throttling and self._heavy_share]
+        if throttled:
+            on_device = [
+                (Change(scenarios[at][0].scales, scenarios[at][0].hides), scenarios[at][1]) for at in throttled
+            ]
+            scaled = [at for at, (change, _) in enumerate(on_device) if change.scales or change.hides]
+            idle = saved[throttled]
+            if scaled:
+                idle[scaled] -= base[throttled][scaled] - self.walls([on_device[at] for at in scaled])
+            loss = np.array([scenarios[at][0].throttling for at in throttled]) * self._heavy_share
+            saved[throttled] -= loss * np.maximum(idle, 0)
+        slack = abs(self.error) if abs(self.error) > TOLERANCE else 0.0
+        return [
+            Range(max(min(shares) - slack, min(*shares, 0.0)), shares[2], min(max(shares) + slack, 1.0))
+            for shares in (saved / base).round(6).reshape(-1, len(cases)).tolist()
+        ]
+
+    def summarise(self) -> tuple[ReplayReport, list[Mask]]:
+        """The report's part, and for each rank the rows on the recorded run's critical path."""
+        nodes = self.nodes
+        path, lead = self.graph.critical_path(self._times([(Change(), 0.0)]))
+        by_bucket = np.zeros(len(BUCKETS))
+        by_rank, critical = {}, []
+        for index, timeline in enumerate(self.timelines):
+            mine = nodes.rank[path] == index
+            worked = path[mine & (nodes.row[path] >= 0)]
+            by_bucket += np.bincount(timeline.work.bucket[nodes.row[worked]], nodes.duration[worked], len(BUCKETS))
+            by_rank[str(timeline.rank)] = float(nodes.duration[path[mine]].sum() + lead[mine].sum()) / 1e6
+            critical.append(np.isin(np.arange(len(timeline.work)), nodes.row[worked]))
+        on_host = nodes.on_host[path]
+        host = lead[on_host].sum() + nodes.duration[path[on_host & (nodes.row[path] < 0)]].sum()
+        latency = lead[~on_host].sum()
+        parts = dict(zip(BUCKETS, by_bucket.tolist(), strict=True))
+        parts |= {"host": float(host + min(latency, 0)), "latency": float(max(latency, 0))}
+        slowest, usual, fastest = (self._base / 1e6).tolist()
+        report = ReplayReport(
+            replayed_ms=self.replayed_ns / 1e6,
+            error=self.error,
+            unprofiled_ms=Range(fastest, usual, slowest),
+            calibrated=self.calibrated,
+            critical_path_ms={name: ns / 1e6 for name, ns in parts.items() if ns > 0},
+            critical_rank_ms=by_rank,
+        )
+        return report, critical
+
+
+def _heavy_share(timelines: list[Timeline]) -> float:
+    heavy = total = 0
+    for work in (timeline.work for timeline in timelines if timeline.work.on_device):
+        heavy += int(work.duration[(work.bucket <= Bucket.MATMUL) & (work.duration > _HEAVY_NS)].sum())
+        total += int(work.duration.sum())
+    return heavy / total if total else 0.0

@@ -1,0 +1,174 @@
+"""A report on one terminal screen."""
+
+from typing import TYPE_CHECKING
+
+from rich.table import Table
+from rich.text import Text
+
+from spdiag.analyzers.report import BUCKETS, Finding, Fix, Period, Range, RankReport, Report
+from spdiag.cli.output import out, plain
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+_BASIS = {"measured": "measured", "emulated": "EMULATED rank", "shared-gpu": "ranks SHARED one GPU"}
+_EXACTNESS = {"bit-exact": "bit-exact", "rounding": "equal within rounding", "changes-output": "changes the output"}
+_MOST_COLUMNS = 4
+_BAR = 20
+
+
+def print_report(report: Report, full: bool = False) -> None:
+    """`full` adds every finding's evidence and fixes, every rank and the steps."""
+    _line(_heading(report), "bold")
+    _line(_timing(report), "dim")
+    out.print(Text(plain(report.verdict), style="bold"))
+    if report.wall_ms:
+        out.print()
+        ranks = report.ranks
+        if len(ranks) > _MOST_COLUMNS:
+            by_wait = sorted(ranks, key=lambda rank: rank.exposed_comm_ms)
+            ranks = [by_wait[0], by_wait[-1]]
+        _buckets(report.ranks, [(f"rank {rank.rank}", rank.time_ms) for rank in ranks])
+        for line in _details(report.ranks[0], report, full):
+            _line(line, wrap=full)
+        if full:
+            _tables(report)
+    if report.findings:
+        out.print()
+        _findings(report, full)
+    for warning in report.warnings:
+        out.print(Text.assemble((f"{warning.id}: ", "yellow"), (plain(warning.message), "dim")))
+
+
+def _line(text: str, style: str = "", wrap: bool = True) -> None:
+    out.print(Text(plain(text), style=style), no_wrap=not wrap, overflow="fold" if wrap else "ellipsis")
+
+
+def _ms(value: float) -> str:
+    return f"{value:,.1f}" if value >= 1 or not value else f"{value:.3f}"
+
+
+def _gain(gain: Range | None) -> str:
+    if gain is None:
+        return "not priced"
+    digits = 0 if gain.expected >= 0.095 else 1
+    return f"{gain.expected:.{digits}%} ({100 * gain.low:.{digits}f}–{100 * gain.high:.{digits}f})"
+
+
+def _heading(report: Report) -> str:
+    parallel = report.parallel
+    layout = {
+        "none": "no sequence parallelism",
+        "other": "communication other than sequence parallelism",
+        "usp": f"Ulysses {parallel.ulysses} × ring {parallel.ring}",
+        "ulysses": f"Ulysses {parallel.degree}",
+        "ring": f"ring {parallel.degree}",
+        "gather_kv": f"gather-KV {parallel.degree}",
+        "dsp": f"DSP {parallel.degree}",
+    }[parallel.strategy]
+    if parallel.cfg > 1:
+        layout = f"{layout} × CFG 2" if parallel.degree > 1 else "CFG parallel"
+    count = f"{len(report.ranks)} of " if len(report.ranks) < parallel.world_size else ""
+    ranks = f"{count}{parallel.world_size} rank{'s' if parallel.world_size > 1 else ''}"
+    return f"{ranks} on {report.ranks[0].device}, {layout} ({_BASIS[report.basis]})"
+
+
+def _timing(report: Report) -> str:
+    steps = f" for {report.steps} step{'s' if report.steps > 1 else ''}" if report.steps else ""
+    parts = [f"{_ms(report.wall_ms)} ms traced{'' if report.steps_inferred else steps}"]
+    if report.step_ms:
+        parts.append(f"{_ms(report.step_ms)} ms a step unprofiled")
+    if report.replay:
+        parts.append(f"replay within {abs(report.replay.error):.1%}")
+    return "; ".join(parts)
+
+
+def _buckets(ranks: list[RankReport], columns: list[tuple[str, dict[str, float]]]) -> None:
+    totals = {bucket: sum(rank.time_ms[bucket] for rank in ranks) for bucket in BUCKETS}
+    whole = sum(totals.values()) or 1
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    table.add_column("time, ms")
+    for name, _ in columns:
+        table.add_column(Text(plain(name)), justify="right")
+    table.add_column("all ranks" if len(ranks) > 1 else "share", justify="right")
+    table.add_column()
+    for bucket in sorted((bucket for bucket in BUCKETS if totals[bucket]), key=lambda bucket: -totals[bucket]):
+        share = totals[bucket] / whole
+        cells = [_ms(time[bucket]) for _, time in columns]
+        table.add_row(bucket, *cells, f"{share:.1%}", Text("█" * round(_BAR * share), style="cyan"))
+    out.print(table)
+
+
+def _details(rank: RankReport, report: Report, full: bool) -> "Iterator[str]":
+    most = None if full else 2
+    for entry in rank.attention[:most]:
+        rate = f", {entry.tflops:,.3g} TFLOP/s" if entry.tflops else ""
+        yield f"{entry.backend} ×{entry.calls}: {_ms(entry.ms)} ms{rate}{f' ({entry.shape})' if entry.shape else ''}"
+    for call in rank.collectives[:most]:
+        parts = [f"{call.bytes / 1e6:,.1f} MB"]
+        if call.ms:
+            parts.append(f"{_ms(call.ms)} ms" + (f" ({_ms(call.wait_ms)} waiting)" if call.wait_ms is not None else ""))
+            parts += [f"{call.bus_gbps:,.3g} GB/s"] if call.bus_gbps else []
+            parts.append(f"{call.overlap:.0%} overlap")
+        yield f"{call.kind} ×{call.calls}: {', '.join(parts)}"
+    if rank.stages and len({stage.name for stage in rank.stages}) > 1:
+        spans = dict.fromkeys((stage.name for stage in rank.stages), 0.0)
+        for stage in rank.stages:
+            spans[stage.name] += stage.span_ms
+        yield "stages: " + ", ".join(f"{name} {_ms(ms)} ms" for name, ms in spans.items())
+    if full and rank.layout:
+        yield "layout copies serve: " + ", ".join(f"{cost.serves} {_ms(cost.ms)} ms" for cost in rank.layout)
+    if report.replay and (path := report.replay.critical_path_ms):
+        largest = sorted(path, key=lambda name: -path[name])[: None if full else 4]
+        yield "critical path: " + ", ".join(f"{name} {path[name] / sum(path.values()):.0%}" for name in largest)
+
+
+def _tables(report: Report) -> None:
+    first = report.ranks[0]
+    listings = [(f"rank {first.rank}, ms", periods) for periods in (first.stages, first.steps) if len(periods) > 1]
+    if len(report.ranks) > _MOST_COLUMNS:
+        listings.append(("ms", [Period(f"rank {r.rank}", 0, r.span_ms, r.time_ms) for r in report.ranks]))
+    for title, periods in listings:
+        used = [bucket for bucket in BUCKETS if any(period.time_ms[bucket] for period in periods)]
+        table = Table(box=None, pad_edge=False, header_style="dim", collapse_padding=True)
+        table.add_column(title, no_wrap=True)
+        for name in ("span", *used):
+            table.add_column(name.replace("_", "\n"), justify="right")
+        for period in periods:
+            table.add_row(Text(plain(period.name)), _ms(period.span_ms), *(_ms(period.time_ms[b]) for b in used))
+        out.print()
+        out.print(table)
+
+
+def _findings(report: Report, full: bool) -> None:
+    _line("Findings, with the predicted share of wall time saved" + ("" if full else " (--full adds evidence)"), "dim")
+    for finding in report.findings:
+        if full or finding.worth_fixing:
+            _finding(finding, full)
+    if not full:
+        for finding in (finding for finding in report.findings if not finding.worth_fixing):
+            gain = finding.best_gain
+            _line(f"{finding.id}: " + (f"{_gain(gain)}, {_doubt(gain)}" if gain else finding.summary), "dim")
+    if report.combined and len(report.combined.fixes) > 1:
+        _line(f"together ({', '.join(report.combined.fixes)}): {_gain(report.combined.gain)}")
+
+
+def _doubt(gain: Range) -> str:
+    return "uncertain" if gain.expected >= 0.03 else "not worth fixing"
+
+
+def _finding(finding: Finding, full: bool) -> None:
+    style = "bold red" if finding.correctness else "bold green" if finding.worth_fixing else "bold"
+    repeated = not full and finding.correctness
+    out.print(Text.assemble((finding.id, style), "" if repeated else f": {plain(finding.summary)}"))
+    for line in finding.evidence if full else ():
+        _line(f"    {line}", "dim")
+    for fix in finding.fixes:
+        _line(f"  {_fix(fix, full)}")
+        if fix.caution and (full or fix.id == "drop-mask"):
+            _line(f"    {fix.caution}", "yellow")
+
+
+def _fix(fix: Fix, full: bool) -> str:
+    how = f"{fix.summary} {fix.switch or ''}" if full or fix.id == "replan" else fix.switch or fix.summary
+    return f"{fix.id} {_gain(fix.gain)}, {_EXACTNESS[fix.exactness]}: {how.strip()}"
