@@ -1,0 +1,1 @@
+"""The Streamlit shell: the server, the open run, and how blocks are drawn."""

@@ -1,0 +1,87 @@
+"""Blocks as Streamlit elements. Text goes out as escaped HTML, never as Markdown."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+import streamlit as st
+
+from spdiag.analyzers.analysis import Analysis
+from spdiag.dashboard import blocks, theme
+from spdiag.dashboard.app import session
+from spdiag.dashboard.app.session import Opened
+from spdiag.dashboard.blocks import Block, Chart, Table
+from spdiag.dashboard.sections.overview import chips
+from spdiag.errors import SpdiagError
+
+_SHELL_STYLE = """
+[data-testid="stMainBlockContainer"] { max-width: 82rem; padding: 3.6rem 3rem 4rem; }
+[data-testid="stMain"] [data-testid="stVerticalBlock"] { gap: .7rem; }
+[data-testid="stDownloadButton"] button { min-height: 0; opacity: .75; }
+[data-testid="stDownloadButton"] p { font-size: .85rem; }
+"""
+
+
+def style() -> None:
+    st.html(f"<style>{theme.stylesheet()}{_SHELL_STYLE}</style>")
+
+
+def _html(html: str) -> None:
+    st.html(f'<div class="sp">{html}</div>')
+
+
+def _table(table: Table) -> None:
+    if not table.folded:
+        _html(table.html)
+    with st.container(horizontal=True, horizontal_alignment="right"):
+        if table.folded:
+            _html(table.html)
+        file = f"{table.name}.csv"
+        st.download_button(
+            "CSV", table.csv, file, "text/csv", file, on_click="ignore", type="tertiary", icon=":material/download:"
+        )
+
+
+def draw(*shown: Block) -> None:
+    for block in shown:
+        if isinstance(block, Chart):
+            st.plotly_chart(block.figure, config=theme.PLOT_CONFIG, key=f"chart-{block.name}")
+        elif isinstance(block, Table):
+            _table(block)
+        else:
+            _html(block.html)
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Whatever goes wrong inside reaches the page as a sentence."""
+    try:
+        yield
+    except (SpdiagError, OSError) as error:
+        draw(blocks.note(str(error), "bad"))
+    except Exception as error:
+        logging.getLogger("spdiag").exception("A page failed")
+        draw(blocks.note(f"spdiag failed here ({type(error).__name__}). The server's log has the details.", "bad"))
+
+
+def go_to(page: str) -> None:
+    st.switch_page(st.session_state["pages"][page])
+
+
+def run_header(title: str) -> Opened | None:
+    """Title a page about the open run, or say how to open one."""
+    entry = session.current()
+    if entry is None:
+        draw(blocks.title(title), blocks.note("No run is open yet. Choose one of yours, or an H100 example.", "empty"))
+        if st.button("Choose a run", type="primary"):
+            go_to("Runs")
+        return None
+    opened = session.load(entry)
+    draw(blocks.title(title, chips(opened.analysis.report)))
+    return opened
+
+
+def section_page(title: str, build: Callable[[Analysis], Iterable[Block]]) -> None:
+    if opened := run_header(title):
+        analysis = opened.analysis
+        draw(*opened.once(title, lambda: list(build(analysis))))

@@ -1,0 +1,88 @@
+"""The runs that the dashboard can open: found on disk, uploaded, or bundled with the package."""
+
+import os
+import re
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from spdiag.errors import SpdiagError
+from spdiag.traces.manifest import FILE_NAME
+
+UPLOADS_PREFIX = "spdiag-uploads-"
+_EXAMPLES_FOLDER = Path(__file__).resolve().parent.parent / "examples"
+_SHARED = "Two NCCL ranks shared one GPU, so the times describe no cluster."
+_EXAMPLES = {
+    "wan-efficient": "Wan 1.3B in diffusers, 4 layers at 480p, on the memory-efficient attention kernel.",
+    "wan-flash": "The same run on flash attention. Set the two side by side under Compare.",
+    "tile-copies": "A tile scatter and four transposes before every attention call.",
+    "host-sync": "A host sync that does cost time, because host work follows it.",
+    "ring-blocking": f"Ring attention that waits for each transfer. {_SHARED}",
+    "ulysses-straggler": f"Ulysses with one rank made late. {_SHARED}",
+}
+_TRACE_NAME = re.compile(r"(rank|trace).*\.json(\.gz)?$|\.json\.gz$", re.IGNORECASE)
+_SKIPPED = {"node_modules", "site-packages", "__pycache__"}
+_DEPTH = 4
+_MOST_FOLDERS = 5000
+
+
+@dataclass(frozen=True)
+class Entry:
+    label: str
+    path: Path
+    about: str = ""
+
+    @property
+    def uploaded(self) -> bool:
+        """Told from where it lies, so that it holds however the run was opened."""
+        return any(part.startswith(UPLOADS_PREFIX) for part in self.path.resolve().parts)
+
+    @property
+    def bundled(self) -> bool:
+        return self.path.resolve().is_relative_to(_EXAMPLES_FOLDER)
+
+
+def examples() -> list[Entry]:
+    return [Entry(f"Example: {name}", _EXAMPLES_FOLDER / name, about) for name, about in _EXAMPLES.items()]
+
+
+def on_disk(path: Path, root: Path, about: str = "") -> Entry:
+    path = Path(os.path.normpath(path.absolute()))
+    label = str(path.relative_to(root)) if path.is_relative_to(root) and path != root else str(path)
+    return Entry(os.fsencode(label).decode(errors="replace"), path, about)
+
+
+def find_runs(root: Path) -> list[Entry]:
+    """Folders that hold traces, going by the files' names, newest first."""
+    found = []
+    for folder, children, names in islice(os.walk(root), _MOST_FOLDERS):
+        here = Path(folder)
+        deep = len(here.relative_to(root).parts) >= _DEPTH
+        children[:] = [name for name in sorted(children) if not (deep or name.startswith(".") or name in _SKIPPED)]
+        if traces := sum(bool(_TRACE_NAME.search(name)) for name in names):
+            about = f"{'A run folder with ' if FILE_NAME in names else ''}{traces} trace{'s' * (traces != 1)}"
+            found.append(on_disk(here, root, about))
+    listed = [entry for entry in found if not entry.bundled]
+    return sorted(listed, key=lambda entry: -max((changed for _, changed, _ in signature(entry.path)), default=0))
+
+
+def signature(path: Path) -> tuple[tuple[str, int, int], ...]:
+    """Changes whenever the run's files do."""
+    try:
+        files = sorted(path.iterdir()) if path.is_dir() else [path]
+        return tuple((file.name, file.stat().st_mtime_ns, file.stat().st_size) for file in files if file.is_file())
+    except OSError:
+        return ()
+
+
+def store_upload(files: Sequence[tuple[str, bytes]], uploads: Path) -> Path:
+    """Write uploaded files into a new folder, under names that cannot lead out of it."""
+    named = {re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[-120:].lstrip(".") or "trace": data for name, data in files}
+    if len(named) < len(files):
+        raise SpdiagError("two of the files have the same name; upload one run at a time")
+    folder = Path(tempfile.mkdtemp(dir=uploads))
+    for name, data in named.items():
+        (folder / name).write_bytes(data)
+    return folder

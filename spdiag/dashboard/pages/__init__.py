@@ -1,0 +1,1 @@
+"""The pages that take input. Each has one `show` function."""

@@ -1,0 +1,56 @@
+"""Predict scaling on hardware that is not at hand, for a model preset or for the open run."""
+
+from typing import Any
+
+import streamlit as st
+
+from spdiag.analyzers.plan import plan
+from spdiag.dashboard import blocks
+from spdiag.dashboard.app import runs, session
+from spdiag.dashboard.app.render import draw
+from spdiag.dashboard.blocks import Block
+from spdiag.dashboard.sections.plan import build
+from spdiag.specs.hardware import GPUS, LINKS
+from spdiag.specs.models import MODELS, RESOLUTIONS
+
+_OPEN_RUN = "The open run"
+_PRESETS = {f"{model.name} {model.size}": model for model in MODELS if model.size != "tiny"}
+_KEPT: dict[str, Any] = {"persist_state": "session"}
+
+
+@st.cache_resource(max_entries=32, show_spinner="Planning…")
+def _planned(run: str | None, signature: object, options: dict[str, Any]) -> list[Block]:
+    return build(plan(run, **options))
+
+
+def show() -> None:
+    draw(blocks.title("Plan", [blocks.chip("Predicted", "warn")]))
+    entry = session.current()
+    what, resolution, frames, gpu, link, count = st.columns([3, 3, 2.4, 3, 3, 2])
+    chosen = what.selectbox("Model", [*_PRESETS, *([_OPEN_RUN] if entry else [])], key="plan-model", **_KEPT)
+    options: dict[str, Any] = {}
+    if model := _PRESETS.get(chosen):
+        sizes = list(dict.fromkeys([model.resolution, *RESOLUTIONS]))
+        options = {
+            "model": model.name,
+            "size": model.size,
+            "resolution": resolution.selectbox(
+                "Resolution", sizes, accept_new_options=True, key=f"plan-size-{model.name}", **_KEPT
+            ),
+            "frames": frames.number_input(
+                "Frames", 1, 4097, model.frames, model.frame_stride, key=f"plan-frames-{model.name}", **_KEPT
+            ),
+        }
+    options["gpu"] = gpu.selectbox(
+        "GPU", list(GPUS), format_func=lambda name: GPUS[name].label, key="plan-gpu", **_KEPT
+    )
+    card = GPUS[options["gpu"]]
+    links = [name for name in LINKS if card.nvlink_gbps or name != "nvlink"]
+    options["link"] = link.selectbox(
+        "Link", links, links.index(card.default_link), key=f"plan-link-{card.name}", **_KEPT
+    )
+    options["gpus"] = count.selectbox("GPUs, at most", [1, 2, 4, 8, 16, 32, 64], 3, key="plan-gpus", **_KEPT)
+    if entry and not model:
+        draw(*_planned(str(entry.path), runs.signature(entry.path), options))
+    else:
+        draw(*_planned(None, None, options))

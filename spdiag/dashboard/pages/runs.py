@@ -1,0 +1,81 @@
+"""The start page: open a run that was found, a folder, an upload or an example."""
+
+import shutil
+from pathlib import Path
+
+import streamlit as st
+
+from spdiag.dashboard import blocks, text
+from spdiag.dashboard.app import render, runs, session
+from spdiag.dashboard.app.render import draw
+from spdiag.dashboard.app.runs import Entry
+from spdiag.dashboard.app.server import Settings
+from spdiag.errors import SpdiagError
+
+_COLUMNS = 3
+_MOST_CARDS = 9
+
+
+def _open(entry: Entry) -> None:
+    session.load(entry)
+    session.choose(entry)
+    render.go_to("Overview")
+
+
+def _cards(entries: list[Entry], key: str) -> None:
+    for first in range(0, len(entries), _COLUMNS):
+        for index, (column, entry) in enumerate(
+            zip(st.columns(_COLUMNS, border=False), entries[first:], strict=False), first
+        ):
+            with column.container(border=True, height="stretch", vertical_alignment="distribute"):
+                name = text.escape(entry.label.removeprefix("Example: "))
+                draw(blocks.Markup(f"<b>{name}</b>{blocks.aside(entry.about).html}"))
+                if st.button("Open", key=f"{key}-{index}"):
+                    with render.explained():
+                        _open(entry)
+
+
+def _open_upload(files: list[tuple[str, bytes]], settings: Settings) -> None:
+    folder = runs.store_upload(files, Path(settings.uploads))
+    number = sum(entry.uploaded for entry in session.known().values()) + 1
+    try:
+        _open(Entry(f"Upload {number}: {text.plain(files[0][0])}", folder))
+    except SpdiagError:
+        shutil.rmtree(folder)
+        raise
+
+
+def _other_sources(settings: Settings) -> None:
+    left, right = st.columns(2)
+    with left.form("folder", height="stretch"), render.explained():
+        typed = st.text_input("A folder or a trace file on the server", placeholder="runs/wan-baseline")
+        if st.form_submit_button("Open path"):
+            if not typed.strip():
+                raise SpdiagError("Type a path first.")
+            _open(runs.on_disk(session.typed_path(typed), Path(settings.root)))
+    with right.form("upload", height="stretch", clear_on_submit=True), render.explained():
+        files = st.file_uploader("torch.profiler traces, one for each rank", accept_multiple_files=True)
+        if st.form_submit_button("Open upload"):
+            if not files:
+                raise SpdiagError("Choose the trace files first.")
+            _open_upload([(file.name, file.getvalue()) for file in files], settings)
+
+
+def show() -> None:
+    settings, found = Settings.current(), session.found()
+    draw(blocks.title("Runs"), blocks.aside("See where the time goes, what each fix would save, and whether it did."))
+    if found:
+        more = (
+            f" The newest {_MOST_CARDS} of {len(found)}; the sidebar lists them all."
+            if len(found) > _MOST_CARDS
+            else ""
+        )
+        draw(blocks.heading("Your runs", f"Under {settings.root}.{more}"))
+        _cards(found[:_MOST_CARDS], "found")
+    else:
+        advice = "Record one with `spdiag profile -- python your_script.py`, or start with an example."
+        draw(blocks.note(f"There are no runs under {settings.root}. {advice}"))
+    draw(blocks.heading("Examples", "Real recordings from an H100, with random weights. They need no GPU to explore."))
+    _cards(runs.examples(), "example")
+    draw(blocks.heading("Other traces"))
+    _other_sources(settings)

@@ -1,0 +1,86 @@
+"""Two runs: the verdict, and a waterfall of what made the difference."""
+
+from itertools import accumulate
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from spdiag.analyzers.diff.result import Change, Diff, Scaling
+from spdiag.analyzers.report import BUCKETS
+from spdiag.dashboard import blocks, text, theme
+from spdiag.dashboard.blocks import Block, Chart, Table
+from spdiag.dashboard.sections.charts import bar, bars, bucket_bars
+
+
+def _signed(ms: float) -> str:
+    return f"{'+' if ms > 0 else '−' if ms < 0 else ''}{text.ms(abs(ms))}"
+
+
+def _waterfall(diff: Diff) -> go.Figure:
+    a, b, causes = diff.a.traced_ms, diff.b.traced_ms, diff.causes
+    levels = list(accumulate((cause.ms for cause in causes), initial=a))
+    lengths = [a, *(abs(cause.ms) for cause in causes), b]
+    trace = bar(
+        "",
+        range(len(lengths)),
+        lengths,
+        {"color": [theme.NEUTRAL, *(theme.colour(c.bucket) for c in causes), theme.NEUTRAL]},
+    )
+    trace |= {
+        "base": [0, *map(min, levels, levels[1:]), 0],
+        "text": [text.ms(a), *(_signed(cause.ms) for cause in causes), text.ms(b)],
+        "textposition": "outside",
+        "cliponaxis": False,
+        "hovertext": [text.wrapped(words) for words in (diff.a.source, *(c.summary for c in causes), diff.b.source)],
+        "hovertemplate": "%{hovertext}<extra></extra>",
+    }
+    link = {"type": "line", "layer": "below", "line": {"color": theme.NEUTRAL, "width": 1}}
+    links = [link | {"x0": level, "x1": level, "y0": row, "y1": row + 1} for row, level in enumerate(levels)]
+    labels = ["A", *(cause.label for cause in causes), "B"]
+    figure = bars(labels, [trace], f"Traced time per {diff.per} (ms)", showlegend=False, shapes=links)
+    return figure.update_xaxes(range=[0, 1.13 * max(levels)])
+
+
+def _amount(change: Change, value: float) -> str:
+    formats = {"bytes": text.size, "ms": text.ms, "share": text.share}
+    return formats[change.unit](value) if change.unit in formats else f"{round(value, 1):,g}"
+
+
+def _scaling(scaling: Scaling) -> list[Block]:
+    explanation = (
+        f"From {scaling.few} to {scaling.many} ranks: {scaling.speedup:.2f}× in traced time, "
+        f"{text.share(scaling.efficiency)} of ideal. What the rest went on:"
+    )
+    rows = pd.DataFrame({"cause": map(theme.name, scaling.gap_ms), "ms": scaling.gap_ms.values()})
+    return [blocks.heading("Scaling", explanation), Table("scaling", rows)]
+
+
+def build(diff: Diff) -> list[Block]:
+    change = diff.change
+    timed = "profiler off" if diff.evidence in ("unprofiled", "process") else "under the profiler"
+    tiles = [
+        (f"{name}, one {diff.timed}", text.ms(side.ms), f"{side.ranks} × {side.device}, {timed}")
+        for name, side in (("A", diff.a), ("B", diff.b))
+    ]
+    tiles.append(("B against A", f"{change.expected:+.1%}", f"{change.low:+.1%} to {change.high:+.1%}"))
+    tiles.append(("Verdict for B", diff.verdict.capitalize(), f"outputs {diff.outputs.status}" if diff.outputs else ""))
+    sides = pd.DataFrame([{f"{bucket}_ms": side.time_ms[bucket] for bucket in BUCKETS} for side in (diff.a, diff.b)])
+    causes = pd.DataFrame([(cause.summary, cause.ms) for cause in diff.causes], columns=["cause", "change_ms"])
+    shown: list[Block] = [blocks.note(diff.summary, "lead"), blocks.stats(tiles), blocks.aside(diff.reason)]
+    shown += [blocks.aside(diff.outputs.detail)] if diff.outputs else []
+    shown += [blocks.note(f"`{warning.id}` {warning.message}", "warn") for warning in diff.warnings]
+    shown += [
+        blocks.heading("From A to B", "The causes add up to the change in the mean rank's traced time."),
+        Chart("waterfall", _waterfall(diff)),
+        Table("causes", causes),
+        blocks.heading("Time by bucket"),
+        Chart("sides", bucket_bars(["A", "B"], sides)),
+    ]
+    if diff.changes:
+        rows = [(change.name, _amount(change, change.a), _amount(change, change.b)) for change in diff.changes]
+        shown += [blocks.heading("Other changes"), Table("changes", pd.DataFrame(rows, columns=["what", "a", "b"]))]
+    for title, findings in (("Gone in B", diff.fixed), ("New in B", diff.introduced)):
+        if findings:
+            listed = blocks.bullets(f"`{finding.id}` {finding.summary}" for finding in findings)
+            shown += [blocks.heading(title), blocks.Markup(listed)]
+    return [*shown, *(_scaling(diff.scaling) if diff.scaling else [])]

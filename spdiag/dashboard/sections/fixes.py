@@ -1,0 +1,73 @@
+"""What each fix would save, and what it did save."""
+
+from spdiag.analyzers import views
+from spdiag.analyzers.analysis import Analysis
+from spdiag.analyzers.report import Fix, Range, Report
+from spdiag.dashboard import blocks, text
+from spdiag.dashboard.blocks import Block, Chart, Markup, Table
+from spdiag.dashboard.sections.charts import gain_bars
+
+NOTHING_TO_FIX = "No fix applies to this run."
+_EXACTNESS = {
+    "bit-exact": ("Bit-exact", "good"),
+    "rounding": ("Same up to rounding", ""),
+    "changes-output": ("Changes the output", "warn"),
+}
+
+
+def offered(report: Report) -> dict[str, Fix]:
+    """Every fix once, in the findings' order."""
+    fixes: dict[str, Fix] = {}
+    for finding in report.findings:
+        for fix in finding.fixes:
+            fixes.setdefault(fix.id, fix)
+    return fixes
+
+
+def description(fix: Fix) -> Markup:
+    gain = blocks.chip(f"Saves {text.gain_text(fix.gain)}" if fix.gain else "Not priced")
+    asides = [blocks.aside(line).html for line in (fix.switch, fix.caution) if line]
+    return Markup(
+        f"<p>{text.prose(fix.summary)}</p>{''.join(asides)}<p>{gain} {blocks.chip(*_EXACTNESS[fix.exactness])}</p>"
+    )
+
+
+def prediction(report: Report, gain: Range | None) -> Markup:
+    if gain is None:
+        return blocks.note("Tick a priced fix to see what it would save.", "empty")
+    tiles = [("Wall time saved", text.share(gain.expected), f"predicted, {text.spread(gain)}")]
+    if report.step_ms is not None and report.basis == "measured":
+        tiles.append(("One step now", text.ms(report.step_ms), "measured, profiler off"))
+    return blocks.stats(tiles)
+
+
+def chart(report: Report, together: Range | None, label: str) -> list[Block]:
+    gains = {fix.id: fix.gain for fix in offered(report).values() if fix.gain}
+    gains |= {label: together} if together else {}
+    return [Chart("gains", gain_bars(list(gains), {"Predicted": list(gains.values())}))] if gains else []
+
+
+def replay_note(report: Report) -> list[Block]:
+    if report.replay is None:
+        return []
+    error = text.share(abs(report.replay.error))
+    return [
+        blocks.aside(f"Gains come from a replay of the trace. With nothing changed, it is {error} off the recording.")
+    ]
+
+
+def build(analysis: Analysis) -> list[Block]:
+    report = analysis.report
+    if not (fixes := offered(report)):
+        return [blocks.note(NOTHING_TO_FIX, "empty")]
+    cards = "".join(
+        f'<div class="sp-card sp-fix"><b>{text.escape(fix.id)}</b><div>{description(fix).html}</div></div>'
+        for fix in fixes.values()
+    )
+    together = report.combined.gain if report.combined else None
+    return [
+        Markup(cards),
+        *chart(report, together, "Best together"),
+        *replay_note(report),
+        Table("fixes", views.fixes(report)),
+    ]

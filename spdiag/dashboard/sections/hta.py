@@ -1,0 +1,42 @@
+"""Holistic Trace Analysis's figures beside ours."""
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from spdiag.analyzers.hta import HtaComparison, HtaFigure
+from spdiag.dashboard import blocks, theme
+from spdiag.dashboard.blocks import Block, Chart, Table
+from spdiag.dashboard.sections.charts import bar, bars
+
+_PARTS = {
+    "Compute": {"color": theme.NEUTRAL},
+    "Non-compute": {"color": theme.NEUTRAL, "opacity": 0.4},
+    "Idle": theme.marker("idle_other"),
+}
+
+
+def _breakdown(figures: list[HtaFigure]) -> go.Figure:
+    traces = []
+    for name, marker in _PARTS.items():
+        values = [value or 0.0 for figure in figures if figure.name == name for value in (figure.spdiag, figure.hta)]
+        traces.append(bar(name, range(len(values)), values, marker))
+    ranks = dict.fromkeys(figure.rank for figure in figures)
+    return bars((f"Rank {rank}, {tool}" for rank in ranks for tool in ("spdiag", "HTA")), traces, "Time (ms)")
+
+
+def build(result: HtaComparison) -> list[Block]:
+    shown: list[Block] = [blocks.note(problem, "warn") for problem in result.problems]
+    if result.figures:
+        shown.append(blocks.aside(f"Holistic Trace Analysis {result.version or ''} read the same files by itself."))
+    for group, definition in result.definitions.items():
+        figures = [figure for figure in result.figures if figure.group == group]
+        rows = [
+            (figure.rank, figure.name, figure.unit, figure.spdiag, figure.hta, figure.difference) for figure in figures
+        ]
+        table = pd.DataFrame(rows, columns=["rank", "figure", "unit", "spdiag", "hta", "difference"])
+        shown.append(blocks.heading(group, definition))
+        if any(figure.name in _PARTS for figure in figures):
+            shown.append(Chart("hta", _breakdown(figures)))
+        numbers = dict.fromkeys(("spdiag", "hta", "difference"), float)
+        shown.append(Table(f"hta-{group.lower().replace(' ', '-')}", table.astype(numbers)))
+    return shown

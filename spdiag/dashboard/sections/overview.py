@@ -1,0 +1,156 @@
+"""The verdict, where the time went, and the findings."""
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from spdiag.analyzers import views
+from spdiag.analyzers.analysis import Analysis
+from spdiag.analyzers.report import BUCKETS, COMM_BUCKETS, Finding, Parallel, Range, Report
+from spdiag.dashboard import blocks, text, theme
+from spdiag.dashboard.blocks import Block, Chart, Markup, Table
+from spdiag.dashboard.sections.charts import bucket_bars
+
+_BASES = {"measured": "Measured", "emulated": "Emulated rank: no data moved", "shared-gpu": "Ranks shared one GPU"}
+_STRATEGIES = {"ulysses": "Ulysses", "ring": "Ring", "usp": "Ulysses × ring", "gather_kv": "Gather-KV", "dsp": "DSP"}
+_MOST_COLUMNS = 240
+
+
+def basis_chip(basis: str) -> str:
+    return blocks.chip(_BASES.get(basis, basis), "good" if basis == "measured" else "warn")
+
+
+def _strategy(parallel: Parallel) -> str:
+    if parallel.strategy == "usp":
+        return f"Ulysses {parallel.ulysses} × ring {parallel.ring}"
+    return _STRATEGIES.get(parallel.strategy, "No sequence parallelism")
+
+
+def chips(report: Report) -> list[str]:
+    """What was recorded, and how far its timings can be trusted. Every page carries these."""
+    ranks, world = len(report.ranks), report.parallel.world_size
+    facts = [
+        ", ".join(dict.fromkeys(rank.device for rank in report.ranks)),
+        f"{ranks} of {world} ranks" if world > ranks else text.counted(ranks, "rank"),
+        _strategy(report.parallel) if max(ranks, world) > 1 else "",
+        f"CFG {report.parallel.cfg}" if report.parallel.cfg > 1 else "",
+    ]
+    return [*(blocks.chip(fact) for fact in facts if fact), basis_chip(report.basis)]
+
+
+def _headline(report: Report) -> Markup:
+    tiles = [("Wall time", text.ms(report.wall_ms), "under the profiler")]
+    if report.step_ms is not None:
+        tiles.append(("One step", text.ms(report.step_ms), "median, profiler off"))
+    tiles.append(("Attention", text.share(views.mean_share(report, "attention")), "of the ranks' time"))
+    if any(rank.collectives for rank in report.ranks):
+        tiles.append(("Communication", text.share(views.mean_share(report, *COMM_BUCKETS)), "not hidden by compute"))
+    tiles.append(("Idle", text.share(views.mean_share(report, "idle_sync", "idle_other")), "of the ranks' time"))
+    if report.combined:
+        gain = report.combined.gain
+        tiles.append(("Best fixes together", text.share(gain.expected), f"predicted, {text.spread(gain)}"))
+    return blocks.stats(tiles)
+
+
+def _meter(gain: Range | None) -> str:
+    if gain is None:
+        return "<small>gain not estimated</small>"
+    low, high = (min(max(100 * edge, 0), 100) for edge in (gain.low, gain.high))
+    return (
+        f"<b>{text.share(gain.expected)}</b>"
+        f'<div class="sp-meter"><i class="range" style="width:{high:.1f}%"></i><i style="width:{low:.1f}%"></i></div>'
+        f"<small>predicted, {text.spread(gain)}</small>"
+    )
+
+
+def _card(finding: Finding) -> str:
+    if finding.correctness:
+        verdict = blocks.chip("Affects the output", "bad")
+    elif finding.worth_fixing:
+        verdict = blocks.chip("Worth fixing", "good")
+    else:
+        verdict = blocks.chip("Not worth fixing" if finding.best_gain else "Not priced")
+    fixes = [f"`{fix.id}`{f', {text.gain_text(fix.gain)}' if fix.gain else ''}: {fix.summary}" for fix in finding.fixes]
+    return (
+        f'<div class="sp-card"><div><header><b>{text.escape(finding.id)}</b>{verdict}</header>'
+        f"<p>{text.prose(finding.summary)}</p>"
+        f"<details><summary>Evidence and fixes</summary>{blocks.bullets([*finding.evidence, *fixes])}</details></div>"
+        f'<div class="sp-gain">{_meter(finding.best_gain)}</div></div>'
+    )
+
+
+def finding_cards(report: Report, *ids: str) -> list[Block]:
+    """The findings with these ids, or all of them."""
+    cards = "".join(_card(finding) for finding in report.findings if finding.id in ids or not ids)
+    return [Markup(cards)] if cards else []
+
+
+def _step_columns(steps: pd.DataFrame, unit: str) -> go.Figure:
+    """Steps from left to right, with each step's ranks side by side."""
+    order = steps["name"].str.extract(r"(\d+)$")[0].astype(int)
+    place, ranks = pd.factorize(steps["rank"])
+    width = 0.8 / len(ranks)
+    traces = [
+        {
+            "type": "bar",
+            "name": theme.name(bucket),
+            "x": (order - 0.4 + (place + 0.5) * width).to_numpy(),
+            "y": steps[f"{bucket}_ms"].to_numpy(),
+            "width": width * 0.94,
+            "customdata": steps["rank"].to_numpy(),
+            "marker": theme.marker(bucket) | {"line": {"width": 0}},
+            "hovertemplate": f"Rank %{{customdata}}<br>{theme.name(bucket)}: %{{y:,.3~f}} ms<extra></extra>",
+        }
+        for bucket in BUCKETS
+        if steps[f"{bucket}_ms"].any()
+    ]
+    x = theme.axis(unit, showgrid=False, dtick=max(1, int(order.max()) // 16))
+    return theme.figure(traces, x, theme.axis("Time (ms)"), 280, barmode="stack", showlegend=False)
+
+
+def _periods(report: Report) -> list[Block]:
+    shown: list[Block] = []
+    steps = views.time_by_period({rank.rank: rank.steps for rank in report.ranks})
+    if len(steps) > len(report.ranks):
+        unit = "Repeat" if report.steps_inferred else "Step"
+        notes = [
+            "The trace marks no steps. These are repeats in its kernels: steps, model calls or layers."
+            if report.steps_inferred
+            else "",
+            "Each has a column for every rank." if len(report.ranks) > 1 else "",
+        ]
+        most = max(_MOST_COLUMNS // len(report.ranks), 1)
+        drawn = steps.groupby("rank").head(most)
+        notes.append(f"The first {most} are drawn; the table has them all." if len(drawn) < len(steps) else "")
+        shown += [
+            blocks.heading(f"Time by {unit.lower()}", " ".join(notes).strip()),
+            Chart("steps", _step_columns(drawn, unit)),
+        ]
+        shown.append(Table("time-by-step", steps, folded=True))
+    stages = views.time_by_period({rank.rank: rank.stages for rank in report.ranks})
+    if stages["name"].nunique() > 1:
+        mean = views.mean_by_name(stages)
+        shown += [
+            blocks.heading("Time by stage", "The mean over the ranks."),
+            Chart("stages", bucket_bars(mean["name"], mean)),
+        ]
+        shown.append(Table("time-by-stage", stages, folded=True))
+    return shown
+
+
+def build(analysis: Analysis) -> list[Block]:
+    report = analysis.report
+    by_rank = views.time_by_rank(report)
+    return [
+        blocks.note(report.verdict, "lead"),
+        _headline(report),
+        blocks.heading("Where the time goes", "Every moment counts once: compute wins an overlap, then communication."),
+        Chart("ranks", bucket_bars((f"Rank {rank}" for rank in by_rank["rank"]), by_rank)),
+        Table("time-by-rank", by_rank, folded=True),
+        blocks.heading("Findings", "By the share of wall time that a fix would save, from a replay of the trace."),
+        *(finding_cards(report) or [blocks.note("None of the known problems shows in this run.", "empty")]),
+        *([blocks.heading("Warnings about the trace")] if report.warnings else []),
+        *(blocks.note(f"`{warning.id}` {warning.message}", "warn") for warning in report.warnings),
+        *_periods(report),
+        blocks.heading("Kernels by time", "Hover over a name to see all of it."),
+        Table("kernels", views.kernels(analysis.timelines)),
+    ]

@@ -1,0 +1,145 @@
+"""A planner's answer: scaling curves, the size from which more GPUs pay, and every layout."""
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from spdiag.analyzers.plan.results import BreakEven, Planning, Video
+from spdiag.dashboard import blocks, text, theme
+from spdiag.dashboard.blocks import Block, Chart, Table
+
+_DASHES = ("solid", "dash", "dashdot", "dot", "longdash", "longdashdot")
+_SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x", "star")
+_LINES = (theme.ACCENT, "#C98A2B", "#B06AB3", "#3BA7A0", "#C2605A", theme.NEUTRAL)
+_GUIDE = {"color": theme.NEUTRAL, "dash": "dot", "width": 1.5}
+
+
+def _style(index: int) -> theme.Trace:
+    """Curves differ in dash and marker as well as colour."""
+    index %= len(_LINES)
+    return {
+        "type": "scatter",
+        "line": {"color": _LINES[index], "dash": _DASHES[index]},
+        "marker": {"symbol": _SYMBOLS[index], "size": 9},
+    }
+
+
+def _scaling(planning: Planning) -> go.Figure:
+    best = planning.scaling
+    gpus = [plan.gpus for plan in best]
+    one_gpu_ms = best[0].speedup * best[0].step_ms.expected
+    fastest = _style(0) | {
+        "name": "Fastest layout, with its range",
+        "mode": "lines+markers",
+        "x": gpus,
+        "y": [plan.step_ms.expected for plan in best],
+        "error_y": {
+            "array": [plan.step_ms.high - plan.step_ms.expected for plan in best],
+            "arrayminus": [plan.step_ms.expected - plan.step_ms.low for plan in best],
+            "color": theme.ACCENT,
+        },
+        "hovertext": [
+            f"{text.label(plan.label)}: {text.ms(plan.step_ms.expected)}, {plan.speedup:.2f}×" for plan in best
+        ],
+        "hoverinfo": "text",
+    }
+    rest = [plan for plan in planning.plans if plan not in best]
+    others = {
+        "type": "scatter",
+        "name": "Other layouts",
+        "mode": "markers",
+        "x": [plan.gpus for plan in rest],
+        "y": [plan.step_ms.expected for plan in rest],
+        "marker": {"color": theme.NEUTRAL, "size": 7, "symbol": "circle-open"},
+        "hovertext": [f"{text.label(plan.label)}: {text.ms(plan.step_ms.expected)}" for plan in rest],
+        "hoverinfo": "text",
+    }
+    ideal = {"type": "scatter", "name": "Ideal scaling", "mode": "lines", "line": _GUIDE, "hoverinfo": "skip"}
+    ideal |= {"x": gpus, "y": [one_gpu_ms / count for count in gpus]}
+    x = theme.axis("GPUs", type="log", tickvals=gpus)
+    y = theme.axis("Predicted step (ms)", type="log", exponentformat="none", minorloglabels="complete")
+    return theme.figure([fastest, others, ideal], x, y, 380, showlegend=True)
+
+
+def _break_even(planning: Planning) -> go.Figure:
+    traces = []
+    for index, step in enumerate(step for step in planning.break_even if step.curve):
+        tokens, speedup = zip(*step.curve, strict=True)
+        name = f"{step.gpus} GPUs over {step.against}"
+        hover = f"{name}: %{{y:.2f}}× at %{{x:,}} tokens<extra></extra>"
+        traces.append(
+            _style(index) | {"name": name, "mode": "lines", "x": tokens, "y": speedup, "hovertemplate": hover}
+        )
+        if step.video:
+            at = np.interp(np.log(step.video.tokens), np.log(tokens), speedup)
+            mark = {"mode": "markers", "x": [step.video.tokens], "y": [at], "showlegend": False, "hoverinfo": "text"}
+            traces.append(_style(index) | mark | {"hovertext": f"{step.gpus} GPUs pay from {step.video}"})
+    x = theme.axis("Video size (tokens)", type="log", dtick=1, exponentformat="none")
+    figure = theme.figure(traces, x, theme.axis("Predicted speed-up (×)"), 340, showlegend=True)
+    return figure.add_vline(planning.video.tokens, line=_GUIDE)
+
+
+def _size(video: Video | None) -> str:
+    return str(video) if video else "no size that fits"
+
+
+def _break_even_row(step: BreakEven) -> tuple[int, int, str, str, str, str]:
+    sizes = (_size(step.video), _size(step.if_fast), _size(step.if_slow))
+    return (step.gpus, step.against, *sizes, "yes" if step.pays_here else "no")
+
+
+def _layouts(planning: Planning) -> pd.DataFrame:
+    rows = [
+        (
+            p.gpus,
+            p.label,
+            p.step_ms.expected,
+            p.step_ms.low,
+            p.step_ms.high,
+            p.speedup,
+            p.comm_share,
+            p.memory_gb,
+            p.bound,
+            p.flags,
+        )
+        for p in planning.plans
+    ]
+    columns = ["gpus", "layout", "step_ms", "low_ms", "high_ms", "speedup", "communication_share", "memory_gb"]
+    return pd.DataFrame(rows, columns=[*columns, "bound_by", "flags"])
+
+
+def build(planning: Planning) -> list[Block]:
+    shown: list[Block] = [blocks.note(planning.advice, "lead")]
+    if best := planning.recommended:
+        step = best.step_ms
+        tiles = [
+            ("Recommended", text.counted(best.gpus, "GPU"), best.label),
+            ("One step", text.ms(step.expected), f"predicted, {text.number(step.low)} to {text.ms(step.high)}"),
+            ("Speed-up", f"{best.speedup:.2f}×", "over one GPU"),
+            ("Communication", text.share(best.comm_share), "not hidden by compute"),
+            ("Memory", f"{best.memory_gb:.1f} GB", "on each GPU"),
+        ]
+        shown.append(blocks.stats(tiles))
+    if planning.plans:
+        subject = f"{planning.model}, {planning.video}, on {planning.gpu} over {planning.link}."
+        shown += [blocks.heading("Scaling", subject), Chart("scaling", _scaling(planning))]
+    if planning.break_even:
+        explanation = (
+            f"More GPUs pay once they give {planning.min_efficiency:.0%} of their ideal gain. "
+            "Markers show that size, and the vertical line is this video."
+        )
+        columns = ["gpus", "against", "pay_from", "at_best", "at_worst", "pay_here"]
+        shown += [
+            blocks.heading("From what size do more GPUs pay?", explanation),
+            Chart("break-even", _break_even(planning)),
+        ]
+        shown.append(Table("break-even", pd.DataFrame(map(_break_even_row, planning.break_even), columns=columns)))
+    if planning.plans:
+        shown += [blocks.heading("Every layout", "Fastest first."), Table("plans", _layouts(planning))]
+    if planning.dropped:
+        rows = [(plan.gpus, plan.label, plan.memory_gb, plan.reason) for plan in planning.dropped]
+        shown += [
+            blocks.heading("Left out"),
+            Table("left-out", pd.DataFrame(rows, columns=["gpus", "layout", "memory_gb", "reason"])),
+        ]
+    return [*shown, *map(blocks.aside, planning.notes)]

@@ -1,0 +1,71 @@
+"""A real dashboard server and a real Chromium, for the browser tests and the page-change benchmark."""
+
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+from playwright.sync_api import sync_playwright
+
+PAGES = ("Overview", "Timeline", "Attention", "Communication", "Copies and syncs", "HTA", "Fixes", "Compare", "Plan")
+CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+_DRAWN = """title => {
+  const all = selector => [...document.querySelectorAll(selector)];
+  return all('[data-testid=stApp][data-test-script-state=notRunning]').length
+    && all('.sp-title h1').map(heading => heading.textContent).join() === title
+    && !all('[data-stale=true], [data-testid=stSkeleton]').length
+    && all('[data-testid=stPlotlyChart]').every(chart => chart.querySelector('.main-svg .xtick'));
+}"""
+
+
+@contextmanager
+def dashboard(*args, cwd):
+    """Yields the server's address."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "spdiag", "dashboard", *map(str, args), "--port", str(port)]
+    with subprocess.Popen(command, cwd=cwd, stdout=subprocess.DEVNULL) as server:
+        try:
+            while server.poll() is None:
+                with suppress(ConnectionError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                time.sleep(0.1)
+            assert server.poll() is None, "the dashboard did not start"
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.terminate()
+
+
+@contextmanager
+def chromium():
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=_FLAGS)
+        yield browser
+        browser.close()
+
+
+def new_page(browser, **options):
+    page = browser.new_page(**{"viewport": {"width": 1440, "height": 1000}, "reduced_motion": "reduce"} | options)
+    page.set_default_timeout(120_000)
+    return page
+
+
+def settle(page, title):
+    """Wait until the page with this title has run to its end and drawn every chart."""
+    page.wait_for_function(_DRAWN, arg=title, polling=25)
+
+
+def visit(page, title):
+    page.get_by_test_id("stSidebarNavLink").filter(has_text=re.compile(f"{title}$")).click()
+    settle(page, title)
+
+
+def choose(page, box, option):
+    field = page.get_by_test_id("stSelectbox").filter(has_text=re.compile(f"^{box}")).locator("input")
+    field.click()
+    field.fill(option)
+    page.get_by_role("option", name=option, exact=True).click()

@@ -1,0 +1,290 @@
+"""The dashboard as a user meets it: a real server, driven by Chromium."""
+
+import csv
+import shutil
+import socket
+import sys
+import time
+from urllib.parse import quote
+
+import psutil
+import pytest
+from browser import CHROMIUM, PAGES, choose, chromium, dashboard, new_page, settle, visit
+from helpers import H100, spdiag
+from playwright.sync_api import expect
+
+import spdiag as api
+from spdiag.analyzers.analysis import Analysis
+from spdiag.dashboard import text, theme
+from spdiag.dashboard.html import write_html
+from spdiag.traces.load import load_run
+from spdiag.traces.manifest import Manifest, write_manifest
+
+pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on PATH")
+expect.set_options(timeout=120_000)
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory, hostile_run):
+    """Runs to find. The command stored in `stored` leaves a file with its pid, and then waits."""
+    root = tmp_path_factory.mktemp("runs")
+    shutil.copytree(H100 / "layout-480p-legacy", root / "legacy")
+    shutil.copytree(H100 / "layout-480p-fused", root / "fused")
+    shutil.copytree(H100 / "hostwork-a-item", root / "stored")
+    shutil.copytree(hostile_run, root / "hostile")
+    program = (
+        "import os, time; open('pid.part', 'w').write(str(os.getpid())); os.rename('pid.part', 'pid'); time.sleep(200)"
+    )
+    write_manifest(root / "stored", Manifest(command=[sys.executable, "-c", program], cwd=str(root)))
+    return root
+
+
+@pytest.fixture(scope="module")
+def url(root):
+    with dashboard(cwd=root) as address:
+        yield address
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def tab(browser, url):
+    """One tab for all the tests, since loading Streamlit is what takes the time."""
+    page = new_page(browser)
+    page.outside = []
+    page.on(
+        "request", lambda request: request.url.startswith((url, "blob:", "data:")) or page.outside.append(request.url)
+    )
+    page.goto(url)
+    settle(page, "Runs")
+    yield page
+    assert page.outside == []
+    page.close()
+
+
+def main(page):
+    return page.get_by_test_id("stMain")
+
+
+def shows_no_error(page):
+    assert page.locator(".sp-note.bad, [data-testid=stException]").all_inner_texts() == []
+
+
+def open_path(page, path):
+    visit(page, "Runs")
+    page.get_by_label("A folder or a trace file on the server").fill(str(path))
+    page.get_by_role("button", name="Open path").click()
+    settle(page, "Overview")
+
+
+def upload(page, *files):
+    visit(page, "Runs")
+    with page.expect_response(lambda response: "upload_file" in response.url):
+        page.locator("input[type=file]").set_input_files(files)
+    expect(page.get_by_test_id("stFileChip")).to_have_count(len(files))
+    expect(page.get_by_test_id("stFileChipIconSpinner")).to_have_count(0)
+    page.get_by_role("button", name="Open upload").click()
+
+
+def tick_only(page, fix):
+    for box in page.get_by_test_id("stCheckbox").all():
+        if box.locator("input").is_checked() != (box.inner_text().strip() == fix):
+            box.locator("label").click()
+
+
+def plotted(page, chart=0):
+    return page.locator(".js-plotly-plot").nth(chart).evaluate("plot => ({data: plot.data, layout: plot.layout})")
+
+
+def test_every_page_opens_on_an_example_and_agrees_with_the_analysis(tab):
+    visit(tab, "Runs")
+    expect(main(tab)).to_contain_text("legacy")
+    choose(tab, "Run", "Example: ring-blocking")
+    report = api.analyze(H100 / "sp2-ring-blocking")
+    expected = {
+        "Overview": text.ms(report.wall_ms),
+        "Timeline": "events in view",
+        "Attention": str(report.ranks[0].attention[0].shape),
+        "Communication": "Overlap per ring hop",
+        "Copies and syncs": "Host syncs",
+        "HTA": "Temporal breakdown",
+        "Fixes": "overlap-ring",
+        "Compare": "Choose two runs",
+        "Plan": "From what size do more GPUs pay?",
+    }
+    for title in PAGES:
+        visit(tab, title)
+        expect(main(tab)).to_contain_text(expected[title])
+        shows_no_error(tab)
+        if title not in ("Compare", "Plan"):
+            expect(tab.locator(".sp-title")).to_contain_text("Ranks shared one GPU")
+        if title == "Overview":
+            attention = plotted(tab)["data"][0]
+            assert attention["x"] == pytest.approx([rank.time_ms["attention"] for rank in report.ranks])
+            assert attention["marker"]["color"] == theme.COLOURS["attention"]
+    choose(tab, "GPU(?!s)", "RTX 4090")
+    expect(main(tab)).to_contain_text("over pcie4")
+
+
+def test_the_timeline_zooms_to_a_finding_and_to_a_dragged_range(tab):
+    choose(tab, "Run", "Example: wan-efficient")
+    visit(tab, "Timeline")
+    expect(main(tab)).to_contain_text("summed into slices")
+    settle(tab, "Timeline")
+    _, end = plotted(tab)["layout"]["xaxis"]["range"]
+    box = tab.locator(".nsewdrag").first.bounding_box()
+    tab.mouse.move(box["x"] + box["width"] * 0.5, box["y"] + 40)
+    tab.mouse.down()
+    tab.mouse.move(box["x"] + box["width"] * 0.6, box["y"] + 40, steps=3)
+    tab.mouse.up()
+    expect(main(tab)).to_contain_text("Hover over one")
+    settle(tab, "Timeline")
+    assert plotted(tab)["layout"]["xaxis"]["range"] == pytest.approx([0.5 * end, 0.6 * end], rel=0.02)
+    choose(tab, "Zoom to", "The whole run")
+    expect(main(tab)).to_contain_text("summed into slices")
+    choose(tab, "Zoom to", "Finding: attention-backend")
+    expect(main(tab)).to_contain_text("Hover over one")
+
+
+def test_ticking_a_fix_changes_the_prediction(tab):
+    choose(tab, "Run", "Example: wan-efficient")
+    visit(tab, "Fixes")
+    report = api.analyze(H100 / "wan1.3b-480p-efficient")
+    gains = {fix.id: fix.gain for finding in report.findings for fix in finding.fixes}
+    expect(tab.locator(".sp-stat").first).to_contain_text(text.share(report.combined.gain.expected))
+    tick_only(tab, "flash")
+    expect(tab.locator(".sp-stat").first).to_contain_text(text.share(gains["flash"].expected))
+
+
+def test_a_broken_upload_is_explained_and_a_good_one_is_never_run(tab, root):
+    upload(tab, {"name": "broken.json", "mimeType": "application/json", "buffer": b"\x00not a trace"})
+    expect(tab.locator(".sp-note.bad")).to_contain_text("broken.json")
+    expect(main(tab)).not_to_contain_text("Traceback")
+    upload(tab, *(root / "stored").iterdir())
+    settle(tab, "Overview")
+    expect(main(tab)).to_contain_text("host-sync")
+    visit(tab, "Fixes")
+    expect(main(tab)).to_contain_text("Nothing from an uploaded file is ever run")
+    assert tab.get_by_role("button", name="Apply").count() == 0
+
+
+def test_two_runs_compare_with_a_waterfall_that_adds_up(tab, root):
+    choose(tab, "Run", "legacy")
+    visit(tab, "Compare")
+    choose(tab, "B, to judge", "fused")
+    diff = api.diff(root / "legacy", root / "fused")
+    expect(tab.locator(".sp-note.lead")).to_have_text(diff.summary)
+    settle(tab, "Compare")
+    (bars,) = plotted(tab)["data"]
+    assert (bars["x"][0], bars["x"][-1]) == pytest.approx((diff.a.traced_ms, diff.b.traced_ms))
+    assert bars["x"][-1] in (pytest.approx(bars["base"][-2]), pytest.approx(bars["base"][-2] + bars["x"][-2]))
+    assert theme.COLOURS["layout"] in bars["marker"]["color"]
+
+
+def test_a_fix_is_applied_to_a_cpu_run_through_to_its_verdict(tab, root):
+    small = ["--resolution", "160x96", "--frames", "9", "--layers", "1", "--steps", "2"]
+    spdiag(
+        "profile",
+        "--model",
+        "wan",
+        "--device",
+        "cpu",
+        "--ranks",
+        "1",
+        "--attention",
+        "math",
+        *small,
+        "--out",
+        root / "cpu",
+    )
+    open_path(tab, "cpu")
+    visit(tab, "Fixes")
+    tick_only(tab, "flash")
+    expect(tab.locator(".sp-log").first).to_have_text(f"spdiag fix {root / 'cpu'} --yes --json --only flash")
+    settle(tab, "Fixes")
+    tab.get_by_role("button", name="Apply").click()
+    expect(tab.locator(".sp-verdict, .sp-note.bad")).to_have_count(1)
+    shows_no_error(tab)
+    assert tab.locator(".sp-verdict .sp-chip").inner_text() in ("kept", "no-gain", "slower")
+    expect(main(tab)).to_contain_text("Predicted against measured")
+    expect(main(tab)).to_contain_text("relative error")
+
+
+def test_a_stored_command_is_shown_first_and_cancel_stops_it(tab, root):
+    choose(tab, "Run", "stored")
+    visit(tab, "Fixes")
+    expect(main(tab)).to_contain_text("time.sleep(200)")
+    assert not (root / "pid").exists()
+    tab.get_by_role("button", name="Apply").click()
+    expect(main(tab)).to_contain_text("Running the stored command")
+    while not (root / "pid").exists():
+        time.sleep(0.1)
+    program = psutil.Process(int((root / "pid").read_text()))
+    (root / "pid").unlink()
+    tab.get_by_role("button", name="Cancel").click()
+    expect(main(tab)).to_contain_text("Cancelled.")
+    assert not program.is_running() or program.status() == psutil.STATUS_ZOMBIE
+
+
+def stays_text(page, hostile):
+    assert page.evaluate("window.ran") is None
+    assert page.locator('img[src="x"], a[href="x"], svg a, strong:text("bold")').count() == 0
+    assert hostile[:40] in page.locator("body").inner_text()
+
+
+def test_names_from_a_trace_stay_text_in_pages_and_downloads(tab, hostile):
+    choose(tab, "Run", "hostile")
+    for title in ("Timeline", "Copies and syncs", "Overview"):
+        visit(tab, title)
+        expect(tab.locator(".sp-title")).to_contain_text(hostile)
+        shows_no_error(tab)
+        stays_text(tab, hostile)
+    with tab.expect_download() as download:
+        tab.get_by_test_id("stDownloadButton").last.locator("button").click()
+    rows = list(csv.DictReader(download.value.path().read_text().splitlines()))
+    assert rows[0]["kernel"].startswith(f"'{hostile}")
+
+
+def test_the_html_report_draws_offline_and_keeps_names_as_text(browser, hostile_run, hostile, tmp_path):
+    write_html(Analysis(load_run([hostile_run])), tmp_path / "report.html")
+    page = new_page(browser, offline=True)
+    trouble = []
+    page.on("pageerror", trouble.append)
+    page.on("request", lambda request: request.url.startswith(("file:", "data:")) or trouble.append(request.url))
+    page.goto((tmp_path / "report.html").as_uri())
+    charts = page.locator("script[data-figure]").count()
+    expect(page.locator(".js-plotly-plot")).to_have_count(charts)
+    assert charts >= 4
+    assert any(hostile[:40] in label for label in page.locator(".ytick text").all_text_contents())
+    stays_text(page, hostile)
+    assert trouble == []
+    page.close()
+
+
+def test_beyond_loopback_nothing_runs_and_only_the_given_folder_opens(browser, root):
+    with dashboard(root, "--host", "0.0.0.0", cwd=root) as url:
+        page = new_page(browser)
+        page.goto(f"{url}/fixes?run={quote('stored')}")
+        expect(main(page)).to_contain_text("--allow-apply")
+        assert page.get_by_role("button", name="Apply").count() == 0
+        visit(page, "Runs")
+        page.get_by_label("A folder or a trace file on the server").fill(str(H100 / "sp2-ulysses"))
+        page.get_by_role("button", name="Open path").click()
+        expect(page.locator(".sp-note.bad")).to_contain_text("opens only what is under")
+        page.close()
+
+
+def test_it_listens_on_loopback_alone_by_default(url):
+    port = int(url.rpartition(":")[2])
+    sockets = [s for child in psutil.Process().children() for s in child.net_connections() if s.laddr.port == port]
+    assert {s.laddr.ip for s in sockets} == {"127.0.0.1"}
+
+
+def test_a_missing_path_and_a_taken_port_are_one_line_each(tmp_path):
+    assert "does not exist" in spdiag("dashboard", tmp_path / "nothing", expect=2).stderr
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "is in use" in spdiag("dashboard", "--port", taken.getsockname()[1], expect=2, cwd=tmp_path).stderr
