@@ -65,14 +65,14 @@ def profile(
     from spdiag.profiler.launch import under_torchrun
 
     reference, program = given(context.params), given(context.params, *_PROGRAM_FLAGS)
+    common = {"overwrite": overwrite, "stacks": stacks, "progress": note, **given(context.params, "timeout")}
     if command:
-        _refuse(reference | given(context.params, "timeout"), "the reference implementation, not to a command")
-        folder = _record_program(command, out, overwrite=overwrite, stacks=stacks, **program)
+        reference.pop("emulate", None)
+        _refuse(reference, "the reference implementation, not to a command")
+        folder = _record_program(command, out, emulate=emulate, **program, **common)
     else:
         _refuse(program, "your own program; put its command after --")
-        folder = _record_reference(
-            reference, out=out, overwrite=overwrite, **given(context.params, "stacks", "timeout")
-        )
+        folder = _record_reference(reference, out=out, **common)
         if (job := under_torchrun()) and job.rank > 0:
             return
     _report(folder, as_json)
@@ -102,7 +102,7 @@ def _record_reference(settings: dict[str, Any], **options: Any) -> Path:
         if workload.ranks == 1 and "ranks" not in settings and "sp" not in settings:
             note("One GPU, so one rank. To see sequence parallelism, add --ranks 4 --emulate or --ranks 2 --share-gpu.")
     try:
-        return record.profile(workload, progress=note, **options)
+        return record.profile(workload, **options)
     except KeyboardInterrupt:
         note("Interrupted: every rank was stopped, and no run was written.")
         raise

@@ -54,7 +54,10 @@ CudaGraph = Annotated[bool, option(CODE, "Replay the model as a CUDA graph.", "-
 
 Timeout = Annotated[
     float | None,
-    typer.Option(help="Give up on ranks that finish no step for this long; 600 by default.", metavar="SECONDS"),
+    typer.Option(
+        help="Stop reference ranks that finish no step for this long (600), or a command that runs longer.",
+        metavar="SECONDS",
+    ),
 ]
 
 
