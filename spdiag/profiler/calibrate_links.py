@@ -11,9 +11,9 @@ import torch.distributed as dist
 from spdiag.analyzers.plan.calibration import Kind, LinkCurve
 
 SMALLEST = 4096  # bytes
-ROUNDS = 9
-_SAMPLE_BYTES = {"cpu": 16e6, "cuda": 512e6}  # small messages are repeated until a sample moves about this much
-_MOST_REPEATS = 30
+ROUNDS = 15
+_SAMPLE_MS = 10  # small messages are repeated for about this long
+_MOST_REPEATS = 100
 
 
 def message_sizes(largest: int) -> list[int]:
@@ -56,7 +56,7 @@ def measure_overlap(device: torch.device, size: int, dtype: torch.dtype, rounds:
         _finish(pending)
 
     def times(*cases: tuple[int, bool]) -> list[float]:
-        return _median_ms([(partial(run, *case), 2) for case in cases], device, rounds)
+        return _median_ms([partial(run, *case) for case in cases], device, rounds)
 
     product_ms, transfer_ms = times((1, False), (0, True))
     products = max(1, round(2 * transfer_ms / product_ms))  # the same on every rank, as the times are
@@ -78,9 +78,8 @@ def _curve(
         share = size // group.size() // 16 * 16  # aligned as a tensor of activations is
         target = buffers[1, : share * group.size()]
         source = buffers[0, : share if kind == "all_gather" else len(target)]
-        repeats = max(2, min(_MOST_REPEATS, int(_SAMPLE_BYTES[buffers.device.type] / size)))
         inputs.append(len(source))
-        calls.append((partial(_exchange, kind, source, target, group), repeats))
+        calls.append(partial(_exchange, kind, source, target, group))
     return list(zip(inputs, _median_ms(calls, buffers.device, rounds), strict=True))
 
 
@@ -105,20 +104,26 @@ def _finish(pending: list[dist.Work]) -> None:
         work.wait()
 
 
-def _median_ms(calls: Sequence[tuple[Callable[[], None], int]], device: torch.device, rounds: int) -> list[float]:
+def _median_ms(calls: Sequence[Callable[[], None]], device: torch.device, rounds: int) -> list[float]:
     """Each call's time on the slowest rank. The calls take turns, so a passing disturbance spoils one round."""
-    samples = torch.zeros(len(calls), 1 + rounds, dtype=torch.float64)
-    signal = torch.zeros(1, device=device)
-    for turn in range(1 + rounds):  # the first opens the connections, and is left out
-        for index, (call, repeats) in enumerate(calls):
-            dist.all_reduce(signal)
-            signal.item()
-            start = time.perf_counter()
-            for _ in range(repeats):
-                call()
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
-            samples[index, turn] = (time.perf_counter() - start) * 1e3 / repeats
-    samples = samples.to(device)
-    dist.all_reduce(samples, dist.ReduceOp.MAX)
-    return [statistics.median(row[1:]) for row in samples.tolist()]
+    _round(calls, [1] * len(calls), device)  # opens the connections
+    repeats = [max(1, min(_MOST_REPEATS, round(_SAMPLE_MS / ms))) for ms in _round(calls, [2] * len(calls), device)]
+    samples = [_round(calls, repeats, device) for _ in range(rounds)]
+    return [statistics.median(times) for times in zip(*samples, strict=True)]
+
+
+def _round(calls: Sequence[Callable[[], None]], repeats: Sequence[int], device: torch.device) -> list[float]:
+    """Every rank gets the same times, so all take the same decisions from them."""
+    signal, times = torch.zeros(1, device=device), []
+    for call, count in zip(calls, repeats, strict=True):
+        dist.all_reduce(signal)
+        signal.item()
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append((time.perf_counter() - start) * 1e3 / count)
+    slowest = torch.tensor(times, device=device)
+    dist.all_reduce(slowest, dist.ReduceOp.MAX)
+    return slowest.tolist()

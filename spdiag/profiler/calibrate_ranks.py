@@ -78,7 +78,7 @@ class Emulator:
     def time(self, workload: Workload) -> Emulated:
         # One whole step stands for all, and a scheduler's sync would hide the host's own time.
         workload = replace(workload, steps=1, pab=False, schedule="gather", weights=None)
-        with _fake_ranks(workload.ranks):
+        with fake_ranks(workload.ranks):
             if self._last is not None:
                 self._last.mesh = Mesh(Layout())  # it lends weights only: its groups went with their process group
             self._last = pipeline = Pipeline(workload, workload.device, weights_from=self._last)
@@ -133,7 +133,7 @@ def _run_queued(pipeline: Pipeline, host_ms: float) -> tuple[float, float]:
 
 
 @contextmanager
-def _fake_ranks(ranks: int) -> Iterator[None]:
+def fake_ranks(ranks: int) -> Iterator[None]:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)

@@ -3,6 +3,7 @@
 from spdiag.analyzers.plan.breakeven import pays
 from spdiag.analyzers.plan.results import Dropped, Plan
 
+_TOO_CLOSE = 0.05  # the compute model errs by about this much from one layout to the next
 _CAUSES = {
     "launch": "the host cannot launch kernels any faster",
     "communication": "communication takes {share:.0%} of the step",
@@ -31,6 +32,9 @@ def advise(plans: list[Plan], chosen: Plan | None, dropped: list[Dropped], most:
         choice = "one GPU"
     else:
         choice = f"{chosen.label} on {chosen.gpus} GPUs, {chosen.speedup:.1f}× as fast as one"
+    rival = next((plan for plan in plans if plan.gpus == chosen.gpus and plan != chosen), None)
+    if rival and rival.step_ms.expected < (1 + _TOO_CLOSE) * chosen.step_ms.expected:
+        choice += f" ({rival.label} is too close to call)"
     if chosen.gpus == most:
         return f"Use {choice}."
     full = next((plan for plan in plans if plan.gpus == most), None)

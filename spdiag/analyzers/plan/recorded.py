@@ -7,7 +7,7 @@ from spdiag.analyzers.plan.device import ASSUMED_SPREAD, MEASURED_SPREAD, Device
 from spdiag.analyzers.plan.job import Job
 from spdiag.analyzers.plan.step import Correction
 from spdiag.analyzers.plan.work import count_step
-from spdiag.analyzers.report import AttentionShape, RankReport, Report
+from spdiag.analyzers.report import Attention, AttentionShape, RankReport, Report
 from spdiag.errors import SpdiagError
 from spdiag.specs.hardware import GPUS, find_gpu
 from spdiag.specs.layouts import Layout
@@ -60,11 +60,12 @@ def read_recording(report: Report, manifest: Manifest | None, guided: bool | Non
     if gpu is None:
         on_cpu = any(warning.id == "no-device-events" for warning in report.warnings)
         device = replace(device, label=rank.device or "the recorded device", is_gpu=not on_cpu)
-    stages = {stage.name: stage for stage in rank.stages}
-    loop = stages["denoiser"].time_ms if "denoiser" in stages else rank.time_ms
-    per_step = {bucket: ms / steps for bucket, ms in loop.items()}
+    denoising = [stage for stage in rank.stages if stage.name == "denoiser"]
+    loop = [stage.time_ms for stage in denoising] or [rank.time_ms]
+    per_step = {bucket: sum(part[bucket] for part in loop) / steps for bucket in rank.time_ms}
     correction = _correction(job, layout, device, gpu is not None, per_step, rank.launches / steps, report.step_ms)
-    unsharded = {name: stage.span_ms for name, stage in stages.items() if name != "denoiser" and "denoiser" in stages}
+    names = {stage.name for stage in rank.stages} - {"denoiser"} if denoising else set()
+    unsharded = {name: sum(stage.span_ms for stage in rank.stages if stage.name == name) for name in sorted(names)}
     return Recording(job, layout, steps, device, gpu is not None, correction, unsharded, notes)
 
 
@@ -116,11 +117,7 @@ def _infer(report: Report, rank: RankReport, steps: int, guided: bool | None) ->
     if shape.causal:
         raise SpdiagError(f"{report.source} runs causal attention, which the planner does not model; use --model")
     ulysses, ring = (1, 1) if parallel.strategy in ("gather_kv", "dsp") else (parallel.ulysses, parallel.ring)
-    shards = ulysses * ring
-    if parallel.strategy == "gather_kv":
-        shards = max(2, round(shape.kv_tokens / shape.q_tokens))
-    elif parallel.strategy == "dsp":
-        shards = max(1, parallel.world_size // cfg)
+    shards = max(parallel.degree, ulysses * ring)
     layout = Layout(parallel.strategy.replace("_", "-"), shards * cfg, ulysses, ring, cfg)
 
     twin = _other_axis(main, calls) if parallel.strategy in ("none", "dsp") else None
@@ -150,7 +147,7 @@ def _infer(report: Report, rank: RankReport, steps: int, guided: bool | None) ->
         layers=layers,
         passes=passes,
         weights=model.parameters if model.size != "traced" else 0,
-        element_bytes=4 if shape.dtype in ("float", "float32", "fp32") else 2,
+        element_bytes=4 if shape.dtype == "fp32" else 2,
         attention=main.backend,
         fused_layout=False,
         fused_pointwise=False,
@@ -162,7 +159,7 @@ def _infer(report: Report, rank: RankReport, steps: int, guided: bool | None) ->
 
 
 def _attention_calls(rank: RankReport) -> list[_Call]:
-    by_shape: dict[AttentionShape, list] = {}
+    by_shape: dict[AttentionShape, list[Attention]] = {}
     for entry in rank.attention:
         if entry.shape and entry.shape.flops > 0 and entry.calls:
             by_shape.setdefault(replace(entry.shape, masked=False), []).append(entry)

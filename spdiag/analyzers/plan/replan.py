@@ -63,13 +63,10 @@ def price_replan(report: Report, manifest: Manifest | None) -> Replan | None:
 
 def recorded_link(report: Report) -> Link | None:
     """The bus bandwidth of the run's exchanges, weighted by their time."""
-    timed = [
-        (c.bus_gbps, c.transfer_ms or c.ms)
-        for rank in report.ranks
-        for c in rank.collectives
-        if c.kind in _EXCHANGES and c.bus_gbps and c.ms > 0
-    ]
-    if report.basis != "measured" or not timed:
+    exchanges = [c for rank in report.ranks for c in rank.collectives if c.kind in _EXCHANGES and c.ms > 0]
+    timed = [(c.bus_gbps, c.transfer_ms or c.ms) for c in exchanges if c.bus_gbps]
+    # Small messages alone would show the latency, not the bandwidth.
+    if report.basis != "measured" or not timed or not max(exchanges, key=lambda c: c.bytes).bus_gbps:
         return None
     gbps = sum(rate * ms for rate, ms in timed) / sum(ms for _, ms in timed)
     # The bandwidth of real messages already holds their latency.

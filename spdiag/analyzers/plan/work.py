@@ -234,10 +234,12 @@ def _stem(rank: _Rank) -> None:
     """Outside the layers. Only the patch embedding and the head are sharded."""
     job, model = rank.job, rank.job.model
     patch = model.channels * PATCH**2
-    rank.matmul(rank.rows, patch, model.dim, 2)
+    predicted = 2 * patch if model.name == "latte" else patch  # Latte also predicts a variance
+    rank.matmul(rank.rows, patch, model.dim)
+    rank.matmul(rank.rows, model.dim, predicted)
     rank.pointwise(_MODULATE)
     rank.matmul(1, model.dim, 7 * model.dim // 3, 3)
     rank.matmul(job.batch * model.text_tokens, model.dim, (model.dim + model.text_dim) // 2, 2)
     rank.stream("other_compute", 4 * job.batch * job.tokens * patch, _STEM_KERNELS)
     if rank.layout.shards > 1:
-        rank.transfer("all_gather", rank.rows * patch, rank.layout.shards)
+        rank.transfer("all_gather", rank.rows * predicted, rank.layout.shards)

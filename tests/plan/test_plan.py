@@ -1,0 +1,152 @@
+"""The planner's answers from presets: what must hold of any of them, and the command around them."""
+
+import math
+import subprocess
+import sys
+
+import pytest
+from helpers import spdiag, spdiag_json
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from spdiag.analyzers.plan import plan
+from spdiag.errors import SpdiagError
+from spdiag.specs.hardware import GPUS, find_gpu, gpu_named
+
+
+def layouts(planning, gpus):
+    return {(p.strategy, p.ulysses, p.ring, p.cfg) for p in planning.plans if p.gpus == gpus}
+
+
+def test_json_has_the_contracted_keys_fastest_first():
+    flags = "--model wan --size 14b --resolution 720p --gpu h100 --link nvlink --gpus 8"
+    plans = spdiag_json("plan", *flags.split())["plans"]
+    assert {"gpus", "strategy", "ulysses", "ring", "cfg", "step_ms", "comm_share", "memory_gb"} <= plans[0].keys()
+    times = [p["step_ms"]["expected"] for p in plans]
+    assert times == sorted(times)
+    assert (plans[0]["gpus"], plans[-1]["gpus"], plans[-1]["strategy"]) == (8, 1, "none")
+
+
+def test_table_says_that_its_figures_are_predicted_and_its_links_unmeasured():
+    text = " ".join(spdiag("plan", "--model", "latte", "--gpu", "a800").stdout.split())
+    assert "Predicted for A800" in text and "not measured" in text and "DSP 4 × CFG 2" in text
+
+
+def test_twelve_heads_rule_out_ulysses_8():
+    assert layouts(plan(size="1.3b"), 8) == {
+        ("usp", 4, 2, 1), ("usp", 2, 4, 1), ("ring", 1, 8, 1), ("gather_kv", 1, 1, 1),
+        ("ulysses", 4, 1, 2), ("usp", 2, 2, 2), ("ring", 1, 4, 2), ("gather_kv", 1, 1, 2),
+    }  # fmt: skip
+    assert layouts(plan(model="latte", gpus=4), 4) == {("dsp", 1, 1, 1), ("dsp", 1, 1, 2)}
+    assert {p.cfg for p in plan(guidance=1.0, gpus=4).plans} == {1}
+
+
+def test_layouts_that_do_not_fit_are_dropped():
+    planning = plan(size="14b", resolution="720p", memory_gb=35, gpus=4)
+    assert all(28 < p.memory_gb < 35 for p in planning.plans)
+    assert "one GPU" in {layout.label for layout in planning.dropped}
+    assert planning.recommended.gpus == 4
+
+    nothing = plan(size="14b", gpu="rtx4090")  # 28 GB of weights
+    assert (nothing.plans, nothing.recommended) == ([], None)
+    assert nothing.advice.startswith("Nothing fits")
+
+
+def test_a_small_video_wants_fewer_gpus_unless_the_host_is_out_of_the_way():
+    small = {"resolution": "256x256", "frames": 5}
+    planning = plan(**small)
+    assert planning.recommended.gpus <= 2 and planning.advice.startswith("Use fewer GPUs")
+    assert planning.recommended.bound == "launch"
+    assert plan(**small, cuda_graph=True).plans[0].step_ms.expected < planning.plans[0].step_ms.expected
+
+
+def test_more_gpus_pay_from_the_break_even_size_and_not_below_it():
+    hardware = {"model": "latte", "gpu": "a800", "gpus": 8}
+    point = plan(**hardware).break_even[-1]
+    video = point.video
+
+    def gain(side):
+        best = {p.gpus: p.step_ms.expected for p in plan(**hardware, resolution=f"{side}x{side}").scaling}
+        return best[4] / best[8]
+
+    assert gain(video.width) >= 1.25 > gain(video.width * 3 // 4 // 16 * 16)
+    assert point.if_fast.tokens <= video.tokens <= point.if_slow.tokens
+
+
+def test_slower_links_and_more_nodes_cost_more():
+    def ulysses_8(**hardware):
+        return next(p for p in plan(size="14b", **hardware).plans if p.ulysses == 8 and p.gpus == 8)
+
+    nvlink, pcie5, pcie4 = (ulysses_8(link=link).comm_ms for link in ("nvlink", "pcie5", "pcie4"))
+    assert nvlink < ulysses_8(gpu="h800").comm_ms < pcie5 < pcie4
+    assert ulysses_8(gpus_per_node=4).nodes == 2
+    assert nvlink < ulysses_8(gpus_per_node=4).comm_ms < ulysses_8(gpus_per_node=4, network="ib200").comm_ms
+
+
+def test_overlap_hides_a_ring_transfer_but_not_for_free():
+    def ring_2(exchange):
+        return next(p for p in plan(link="pcie5", gpus=2, ring_exchange=exchange).plans if p.ring == 2)
+
+    blocking, overlapped = ring_2("blocking"), ring_2("overlapped")
+    assert blocking.time_ms["communication"] == pytest.approx(blocking.comm_ms)
+    assert 0.05 * overlapped.comm_ms < overlapped.time_ms["communication"] < 0.5 * overlapped.comm_ms
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(
+    model=st.sampled_from([("wan", "1.3b"), ("wan", "14b"), ("latte", "xl")]),
+    gpu=st.sampled_from(list(GPUS)),
+    link=st.sampled_from([None, "pcie4", "pcie5", "infiniband"]),
+    sides=st.tuples(st.integers(1, 120), st.integers(1, 68)),
+    frames=st.integers(0, 30),
+    per_node=st.integers(1, 8),
+    preset=st.sampled_from(["baseline", "tuned"]),
+)
+def test_every_plan_adds_up(model, gpu, link, sides, frames, per_node, preset):
+    video = {"resolution": f"{16 * sides[0]}x{16 * sides[1]}", "frames": 4 * frames + 1}
+    hardware = {"gpu": gpu, "link": link, "gpus": 4, "gpus_per_node": per_node}
+    planning = plan(model=model[0], size=model[1], preset=preset, **video, **hardware)
+    for p in planning.plans:
+        assert 0 < p.step_ms.low < p.step_ms.expected < p.step_ms.high < math.inf
+        assert sum(p.time_ms.values()) == pytest.approx(p.step_ms.expected) and min(p.time_ms.values()) >= 0
+        assert 0 <= p.comm_share < 1 and (p.comm_ms == 0) == (p.gpus == 1)
+        assert p.memory_gb < GPUS[gpu].memory_gb and p.efficiency < 1.05
+        assert p.video_s.expected > 50 * p.step_ms.expected / 1e3
+    assert (planning.recommended is None) == (not planning.plans)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"gpu": "tpu"}, "unknown GPU"),
+        ({"link": "usb"}, "unknown link"),
+        ({"gpu": "l40s", "link": "nvlink"}, "no NVLink"),
+        ({"gpus": 0}, "--gpus"),
+        ({"gpus_per_node": 0}, "--gpus-per-node"),
+        ({"memory_gb": math.nan}, "--memory-gb"),
+        ({"min_efficiency": 2}, "--min-efficiency"),
+        ({"frames": 80}, "frames"),
+        ({"size": "7b"}, "--size"),
+        ({"ranks": 4}, "chooses the layout"),
+        ({"calibration": "missing.json"}, "cannot read"),
+        ({"calibration": __file__}, "not a calibration"),
+    ],
+)
+def test_bad_input_names_its_cause(arguments, cause):
+    with pytest.raises(SpdiagError, match=cause):
+        plan(**arguments)
+
+
+def test_devices_are_found_by_the_name_that_cuda_gives():
+    names = {
+        "NVIDIA H100 80GB HBM3": "h100", "NVIDIA H200": "h200", "NVIDIA H20": "h20", "NVIDIA A800-SXM4-80GB": "a800",
+        "NVIDIA GeForce RTX 4090": "rtx4090", "NVIDIA L40S": "l40s", "NVIDIA B200": "b200",
+        "NVIDIA H100 PCIe": None, "NVIDIA GB200": None, "NVIDIA GeForce RTX 4090 D": None, "NVIDIA L40": None, "": None,
+    }  # fmt: skip
+    assert {name: getattr(find_gpu(name), "name", None) for name in names} == names
+    assert gpu_named("RTX-4090") == gpu_named("4090") == GPUS["rtx4090"]
+
+
+def test_planning_needs_no_heavy_import():
+    code = "import sys, spdiag.analyzers.plan.replan; print({'numpy', 'pandas', 'torch'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
