@@ -63,11 +63,11 @@ class Model:
 
 _WAN = Model("wan", "1.3b", 1536, 12, 8960, 30, 16, 4, 512, 4096, "480p", 81)
 _LATTE = Model("latte", "xl", 1152, 16, 4608, 28, 4, 1, 120, 4096, "512x512", 16)
-_TINY = {"size": "tiny", "dim": 128, "heads": 4, "ffn_dim": 256, "layers": 2, "text_tokens": 16, "text_dim": 32}
 
 
 def _tiny(model: Model, resolution: str, frames: int) -> Model:
-    return Model(**{**vars(model), **_TINY, "resolution": resolution, "frames": frames})
+    narrow = replace(model, size="tiny", dim=128, heads=4, ffn_dim=256, layers=2, text_tokens=16, text_dim=32)
+    return replace(narrow, resolution=resolution, frames=frames)
 
 
 # Within a model, the first size is the default on a GPU.

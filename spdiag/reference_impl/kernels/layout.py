@@ -21,10 +21,10 @@ def vsa_tile_layout(
 ):  # fmt: skip
     # Neighbouring programs take neighbouring heads, so together they read whole tokens.
     head = tl.program_id(0) % HEADS
-    slot = tl.program_id(0) // HEADS * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.arange(0, COLUMNS)[None, :]
+    slot = tl.program_id(0) // HEADS * ROWS + tl.arange(0, ROWS)
+    token = tl.load(slot_token + slot, mask=slot < slots, other=-1).to(tl.int64)[:, None]
+    slot, column = slot[:, None], tl.arange(0, COLUMNS)[None, :]
     inside = (slot < slots) & (column < DIM)
-    token = tl.load(slot_token + slot, mask=slot < slots, other=-1).to(tl.int64)
     for i in tl.static_range(len(sources)):
         values = tl.load(sources[i] + token * strides[i] + head * DIM + column, mask=inside & (token >= 0), other=0.0)
         tl.store(out + ((i * HEADS + head).to(tl.int64) * slots + slot) * DIM + column, values, mask=inside)
