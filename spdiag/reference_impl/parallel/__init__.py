@@ -1,1 +1,1 @@
-"""Sequence-parallel attention, one strategy a file, on the process groups of mesh.py."""
+"""Sequence-parallel attention: the process groups in mesh.py, and the strategies that strategy.py composes."""
