@@ -113,7 +113,7 @@ def _plans(planning: "Planning", plans: list["Plan"]) -> "Table":
             f"{_number(ms.low)}–{_number(ms.high)}",
             f"{plan.speedup:.2f}×",
             f"{plan.comm_share:.0%}",
-            f"{plan.memory_gb:.1f}",
+            _number(plan.memory_gb),
             _number(plan.video_s.expected) if plan.video_s else "–",
             style="bold green" if plan == planning.recommended else None,
         )
@@ -122,6 +122,8 @@ def _plans(planning: "Planning", plans: list["Plan"]) -> "Table":
 
 def _break_even(planning: "Planning") -> "Table":
     def span(point: "BreakEven") -> str:
+        if point.if_fast == point.if_slow and (point.any_size or not point.video):
+            return "–"
         return " to ".join(f"{video.tokens:,}" if video else "never" for video in (point.if_fast, point.if_slow))
 
     table = _table("GPUs", "over", "from", "range, tokens", "this video", left=(2, 4))

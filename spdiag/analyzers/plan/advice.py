@@ -42,5 +42,6 @@ def advise(plans: list[Plan], chosen: Plan | None, dropped: list[Dropped], most:
         return f"Use fewer GPUs: {choice}. No layout of {most} can run this."
     change = full.step_ms.expected / chosen.step_ms.expected - 1
     effect = f"be {change:.0%} slower" if change >= 0.005 else f"save only {abs(change):.0%} of a step"
+    effect = f"take {1 + change:.1f}× as long" if change >= 1 else effect
     cause = _CAUSES[full.bound].format(share=full.comm_share)
     return f"Use fewer GPUs: {choice}. The best layout of {most}, {full.label}, would {effect}: {cause}."

@@ -16,6 +16,7 @@ from spdiag.traces.manifest import Manifest
 _EXCHANGES = ("all_to_all", "ring_p2p", "all_gather")
 # One collective's bandwidth is an uncertain guide to another's.
 _SLOWEST, _FASTEST = 0.6, 1.4
+_LEAST_GAIN = 0.02  # below which the model cannot tell two layouts apart
 
 
 class Replan(NamedTuple):
@@ -58,6 +59,8 @@ def price_replan(report: Report, manifest: Manifest | None) -> Replan | None:
     # Without the other ranks' traces, what looks like transfer may be waiting, which any layout keeps.
     waits_known = all(c.transfer_ms is not None for c in report.ranks[0].collectives if c.kind in _EXCHANGES)
     gain = Range(share(saved.low) * waits_known, share(saved.expected), share(saved.high))
+    if gain.expected < _LEAST_GAIN:
+        return Replan(gain, f"{label(best)} would take about as long as {label(current)} {where}, {speed}.")
     return Replan(gain, f"Run {label(best)} in place of {label(current)} {where} (predicted {speed}).")
 
 

@@ -118,7 +118,7 @@ def _cluster(hardware: Hardware, recording: Recording | None, seen: Link | None)
         network, link = replace(network, within=seen), f"the recorded link ({seen.gbps:.3g} GB/s)"
     else:
         link = f"{within.name} ({within.gbps:.0f} GB/s)"
-        notes.append("Link figures are from published sources, not measured; `spdiag calibrate` measures yours.")
+        notes.append("Link figures are published, not measured; `spdiag calibrate` measures yours.")
         if not hardware.link and gpu is None:
             notes.append(f"The link is assumed to be {within.name}; name yours with --link.")
     return Cluster(device, network, correction), link, notes
