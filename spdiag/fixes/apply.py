@@ -29,8 +29,14 @@ FIXES = (
     "overlap-ring",
     "compile",
     "cuda-graph",
-    "replan",
 )
+ADVICE_ONLY = (
+    "replan",
+    "balance",
+    "shard",
+    "shard-stage",
+    "skip-exchange",
+)  # findings offer them; nothing applies them
 ALTERNATIVES = ("flash", "cudnn")  # one replaces the other, so both are measured against the same baseline
 
 
@@ -63,7 +69,7 @@ def fix(
     or if `confirm` returns True when shown it.
     """
     run, only = Path(run), [only] if isinstance(only, str) else list(dict.fromkeys(only))
-    if unknown := [name for name in only if name not in FIXES]:
+    if unknown := [name for name in only if name not in FIXES + ADVICE_ONLY]:
         raise SpdiagError(f"there is no fix {unknown[0]!r}; choose from {', '.join(FIXES)}")
     if under_torchrun():
         raise SpdiagError("`spdiag fix` starts its own ranks; run it without torchrun")
@@ -84,6 +90,11 @@ def fix(
         lambda name, kept: None if manifest.shared_gpu else predicted_gain(analysis, name, kept),
         progress,
     )
+    advice = {offer.id: offer.summary for finding in analysis.report.findings for offer in finding.fixes}
+    outcomes = [
+        replace(o, reason=f"{o.reason} {advice[o.id]}") if o.id in ADVICE_ONLY and o.id in advice else o
+        for o in outcomes
+    ]
     basis: Literal["measured", "emulated"] = "emulated" if manifest.emulated or manifest.shared_gpu else "measured"
     report = FixReport(str(run), basis, outcomes)
     kept = [outcome for outcome in outcomes if outcome.verdict == "kept"]

@@ -52,7 +52,7 @@ def with_fix(w: Workload, fix: str) -> Workload:
         "cuda-graph": (True, "", {"cuda_graph": True}),
         "replan": (False, "it needs other hardware or another layout; see `spdiag plan` and `spdiag sweep`", {}),
     }
-    applies, why_not, changes = rules.get(fix, (False, "the reference implementation has no such fix", {}))
+    applies, why_not, changes = rules.get(fix, (False, "no flag does this", {}))
     if not applies:
         raise SpdiagError(why_not)
     if (fixed := replace(w, **changes)) == w:

@@ -76,8 +76,8 @@ def test_alternatives_meet_one_baseline_and_later_fixes_build_on_the_winner():
     ]
 
 
-@pytest.mark.parametrize("fix", [name for name in FIXES if name != "replan"])
-def test_every_fix_but_replan_changes_the_baseline_once(fix):
+@pytest.mark.parametrize("fix", FIXES)
+def test_every_fix_changes_the_baseline_once(fix):
     padding = {"drop-mask": "masked", "mask-padding": "unmasked"}.get(fix)
     baseline = resolve(4, sp="usp", ranks=4, resolution="848x496", padding=padding)
     fixed = reference.with_fix(baseline, fix)
