@@ -66,7 +66,10 @@ def _repeats(tree: HostTree, timeline: Timeline) -> Ints:
     """Start times of the longest pattern that fills the trace: the rarest kernel that recurs at even distances."""
     work = timeline.work
     rows = np.argsort(work.issued, kind="stable")
-    key = work.name[rows].astype(np.int64) * (len(tree.trace.inputs) + 1) + take(tree.host.inputs, work.operator[rows])
+    # With shapes, an operator is the steadier identity: its kernel can change with a tensor's alignment.
+    inputs = take(tree.host.inputs, work.operator[rows])
+    name = np.where(inputs >= 0, take(tree.host.name, work.operator[rows]), work.name[rows])
+    key = name.astype(np.int64) * (len(tree.trace.inputs) + 1) + inputs
     order = np.argsort(key, kind="stable")
     _, first, counts = np.unique(key[order], return_index=True, return_counts=True)
     for index in np.lexsort((order[first], counts)).tolist():

@@ -1,11 +1,11 @@
 """The GPU waits for the host to launch its next kernel.
 
-**Pattern.** At least 5% of the run is idle time that no sync explains, in which the next kernel had not been
+**Pattern.** At least 10% of the run is idle time that no sync explains, in which the next kernel had not been
 launched yet and the host was busy issuing operators.
 
 **Fixes.** `cuda-graph` replays the launches without the host: bit-exact, but it needs fixed shapes and no sync in
-the captured part. `compile` shortens the host's work and fuses pointwise kernels: equal within rounding. The low
-end of its range counts no fusion.
+the captured part. `compile` shortens the host's work and fuses pointwise kernels: equal within rounding. Its
+price includes the fusion, which took pointwise time to a third in diffusers' Wan on an H100.
 
 **Limits.** The profiler slows the host, so a run can look launch-bound only while it is traced; see the warning
 `profiler-overhead`. Long stretches of the program's own host work are not counted as recoverable, and nothing is
@@ -23,12 +23,12 @@ from spdiag.analyzers.timeline import Bucket
 from spdiag.traces.tables import HostKind, Ints
 
 ID = "launch-bound"
-_LEAST_SHARE = 0.05
+_LEAST_SHARE = 0.1
 _LONGEST_DISPATCH_NS = 1_000_000  # a longer pause is the program's own work
 # What is left at worst, as expected and at best: of the host's work, and of eager pointwise kernels' time.
 _AFTER_GRAPH = (0.15, 0.03, 0.0)
 _AFTER_COMPILE = (0.8, 0.5, 0.3)
-_AFTER_FUSION = (1.0, 0.4, 0.25)
+_AFTER_FUSION = (0.75, 0.4, 0.25)
 
 
 def diagnose(context: Context) -> Diagnosis | None:

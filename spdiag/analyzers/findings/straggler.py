@@ -1,7 +1,8 @@
 """One rank keeps the others waiting.
 
-**Pattern.** Summed over the collectives that it reaches last, one rank is late by at least 3% of the wall time and
-by twice as much as the other ranks on average. It may be late at only a few. A late start of its recording does
+**Pattern.** Summed over the collectives that it reaches last, one rank is late by at least 3% of the wall time (15%
+on a CPU), by twice as much as the other ranks on average, and by more than their jitter explains.
+It may be late at only a few. A late start of its recording does
 not count. The evidence compares what it did before those collectives with what its peers did.
 
 **Fix.** `balance`: give it the same work as its peers. Priced by shortening its kernels and its host work, in those
@@ -27,6 +28,7 @@ from spdiag.analyzers.timeline import CollectiveCall
 from spdiag.traces.tables import HostKind
 
 ID = "straggler"
+_LEAST_SHARE_ON_CPU = 0.15  # ranks there compete for cores with everything else
 _MOST_PRICED = 400  # the latest arrivals
 _EVENED_OUT = (0.7, 1.0, 1.0)
 
@@ -47,10 +49,13 @@ def diagnose(context: Context) -> Diagnosis | None:
         return None
     index = max(totals, key=totals.__getitem__)
     others = (sum(totals.values()) - totals[index]) / (len(context.ranks) - 1)
-    if totals[index] < max(WORTH_FIXING * context.report.wall_ms * 1e6, 2 * others):
+    squares = sum(ns**2 for at, arrivals in late.items() if at != index for ns, _ in arrivals)
+    jitter = (2 * squares / (len(context.ranks) - 1)) ** 0.5  # of the difference between two healthy ranks' totals
+    rank = context.ranks[index]
+    least = WORTH_FIXING if rank.timeline.work.on_device else _LEAST_SHARE_ON_CPU
+    if totals[index] < max(least * context.report.wall_ms * 1e6, 2 * others, others + 3 * jitter):
         return None
 
-    rank = context.ranks[index]
     arrivals = sorted(late[index], key=lambda arrival: -arrival[0])[:_MOST_PRICED]
     stretches = [_stretches(each) for each in context.ranks]
     excess: Counter[str] = Counter()

@@ -21,6 +21,7 @@ _CORRECTION = Range(0.2, 0.65, 1.0)
 _TRIED_CORRECTIONS = np.linspace(0, 1.5, 16)
 _DISPATCH_NS = 60_000  # host time beyond this for each event is the program's own work, which no graph removes
 _HEAVY_NS = 200_000  # matrix products and attention this long hold a GPU at its power limit
+_DRIFT = 0.1  # what a fix leaves untouched still moves from run to run, with clocks and caches
 _CELLS = 1_000_000  # nodes × scenarios simulated at once
 
 
@@ -115,11 +116,13 @@ class Replay:
                 idle[scaled] -= base[throttled][scaled] - self.walls([on_device[at] for at in scaled])
             loss = np.array([scenarios[at][0].throttling for at in throttled]) * self._heavy_share
             saved[throttled] -= loss * np.maximum(idle, 0)
-        slack = abs(self.error) if abs(self.error) > TOLERANCE else 0.0
-        return [
-            Range(max(min(shares) - slack, min(*shares, 0.0)), shares[2], min(max(shares) + slack, 1.0))
-            for shares in (saved / base).round(6).reshape(-1, len(cases)).tolist()
-        ]
+        return [self._range(shares) for shares in (saved / base).reshape(-1, len(cases)).tolist()]
+
+    def _range(self, shares: list[float]) -> Range:
+        expected = shares[2]
+        slack = _DRIFT * abs(expected) * (1 - expected) + (abs(self.error) if abs(self.error) > TOLERANCE else 0.0)
+        low, high = max(min(shares) - slack, min(*shares, 0.0)), min(max(shares) + slack, 1.0)
+        return Range(round(low, 6), round(expected, 6), round(high, 6))
 
     def summarise(self) -> tuple[ReplayReport, list[Mask]]:
         """The report's part, and for each rank the rows on the recorded run's critical path."""
