@@ -106,7 +106,7 @@ def _describe(device: torch.device, dtype: torch.dtype, world: int) -> Calibrati
         card = torch.cuda.get_device_properties(device)
         name, memory, multiprocessors = card.name, card.total_memory, card.multi_processor_count
     else:
-        name, memory, multiprocessors = "cpu", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / per_node, 1
+        name, memory, multiprocessors = "cpu", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // per_node, 1
     return Calibration(
         device=name,
         dtype=str(dtype).removeprefix("torch."),

@@ -40,8 +40,14 @@ def advise(plans: list[Plan], chosen: Plan | None, dropped: list[Dropped], most:
     full = next((plan for plan in plans if plan.gpus == most), None)
     if full is None:
         return f"Use fewer GPUs: {choice}. No layout of {most} can run this."
-    change = full.step_ms.expected / chosen.step_ms.expected - 1
-    effect = f"be {change:.0%} slower" if change >= 0.005 else f"save only {abs(change):.0%} of a step"
-    effect = f"take {1 + change:.1f}× as long" if change >= 1 else effect
+    effect = _effect(full.step_ms.expected / chosen.step_ms.expected)
     cause = _CAUSES[full.bound].format(share=full.comm_share)
     return f"Use fewer GPUs: {choice}. The best layout of {most}, {full.label}, would {effect}: {cause}."
+
+
+def _effect(ratio: float) -> str:
+    if abs(ratio - 1) < 0.01:
+        return "be no faster"
+    if ratio < 1:
+        return f"save only {1 - ratio:.0%} of a step"
+    return f"be {ratio - 1:.0%} slower" if ratio < 2 else f"take {ratio:.1f}× as long"
