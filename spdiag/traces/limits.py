@@ -5,7 +5,7 @@ from spdiag.errors import SpdiagError
 MB = 1 << 20
 
 UNPACKED_BYTES = 32 << 30  # of one trace, or of one archive
-RATIO = 300  # unpacked to packed size; real traces pack 10 to 40 times ...
+RATIO = 200  # unpacked to packed size; real traces pack 10 to 40 times ...
 RATIO_FREE_BYTES = 64 * MB  # ... and below this size any ratio will do
 SPANS = 100_000_000  # in one trace
 VALUE_BYTES = 16 * MB  # one event, or one entry of the metadata

@@ -9,7 +9,7 @@ import numpy as np
 
 from spdiag.traces import foreign, limits
 from spdiag.traces.collect import OVERHEAD_THREAD, Collector
-from spdiag.traces.events import text
+from spdiag.traces.events import text, whole
 from spdiag.traces.metadata import Metadata
 from spdiag.traces.nesting import find_parents
 from spdiag.traces.scan import Scanner, read_json
@@ -126,11 +126,15 @@ def _as_list(value: Any) -> list[Any]:
 
 def _shapes(arguments: list[Any]) -> list[Any]:
     """Each entry is a shape or a list of shapes; anything else becomes the empty shape."""
+    return [
+        [_shape(inner) for inner in item] if list in map(type, item) else _shape(item)
+        for item in map(_as_list, arguments)
+    ]
 
-    def is_shape(value: Any) -> bool:
-        return type(value) is list and all(type(size) is int and abs(size) < 1 << 63 for size in value)
 
-    return [item if is_shape(item) or (type(item) is list and all(map(is_shape, item))) else [] for item in arguments]
+def _shape(value: Any) -> list[int]:
+    sizes = [whole(size) for size in _as_list(value)]
+    return [] if -1 in sizes else sizes
 
 
 def _scalar(value: Any) -> str:

@@ -40,7 +40,7 @@ _WORD = re.compile(rb"[\w.+\-]*")
 _NOT_FINITE = re.compile(rb"(?i)[+-]?(?:inf|infinity|nan)")
 _NUMBER = re.compile(rb"-?\d+(?:\.\d*)?(?:[eE][+-]?\d+)?")
 _CONSTANTS = {b"true": True, b"false": False, b"null": None, b"True": True, b"False": False, b"None": None}
-_MOST_QUOTES = 4096  # inside one string
+_MOST_QUOTES = 100_000  # weighed for one value, which keeps the time linear
 
 
 def read_value(data: bytes, start: int = 0) -> tuple[Any, int]:
@@ -61,6 +61,7 @@ def read_value(data: bytes, start: int = 0) -> tuple[Any, int]:
 class _Parser:
     def __init__(self, data: bytes, start: int, trust_names: bool) -> None:
         self.data, self.at, self.trust_names = data, start, trust_names
+        self.quotes = 0
 
     def read(self) -> tuple[Any, int]:
         value = self.value(_ENDS_MEMBER, 1)
@@ -97,7 +98,9 @@ class _Parser:
             key = self.string(_ENDS_KEY)
             if not self.take(b":") or (depth == 1 and key == "ph" and key in members):  # two events run together
                 raise Damaged(key_start)
-            members[key] = self.value(_ENDS_MEMBER, depth + 1, is_name=depth == 1 and key == "name")
+            members[key] = self.value(
+                _ENDS_MEMBER, depth + 1, is_name=depth == 1 and key == "name" and key not in members
+            )
             if not self.take(b",") and self.next_byte() not in b'}"':
                 raise Damaged(self.at)
         return members
@@ -147,10 +150,11 @@ class _Parser:
         if is_name and (name := _ENDS_NAME.search(data, start)) and not _EVENT_KEY.search(data, start, name.end()):
             return name.start() + 1
         first, opened, counted = None, 0, start
-        for count, mark in enumerate(_QUOTE_OR_LINE.finditer(data, start)):
+        for mark in _QUOTE_OR_LINE.finditer(data, start):
             if first and (mark[0] == b"\n" or _EVENT_KEY.match(data, mark.start())):
                 break
-            if count > _MOST_QUOTES:
+            self.quotes += 1
+            if self.quotes > _MOST_QUOTES:
                 raise Damaged(start)
             if mark[0] == b'"' and ending.match(data, mark.end()):
                 text, counted = data[counted : mark.start()], mark.start()

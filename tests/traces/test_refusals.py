@@ -147,11 +147,12 @@ OPENING = b'{"traceEvents": [' + json.dumps(span("a", 1, 1)).encode() + b", "
         (OPENING + b'{"args": {"x": [', b"1,", "over 16 MB"),
         (OPENING + b'{"args": {"x": inf, "y": "', b"a", "not valid JSON and over 1 MB"),
         (OPENING + b'{"args": {"x": ', b"[", "levels deep"),
-        (OPENING, b'{"ph": "i", "name": "' + b"a" * 1000 + b'"},', "300 times its size"),
+        (OPENING, b'{"ph": "i", "name": "' + b"a" * 1000 + b'"},', "200 times its size"),
+        (OPENING + b"{", b'"name": "{a"b", ', "beyond repair"),
         (b"", b"[", "levels deep"),
         (b"", b"\0", "is empty"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_gigabyte_of_filler_is_refused_in_bounded_memory(opening, filler, sentence):
     data = gzip.compress(opening) + gzip.compress(filler * (limits.MB // len(filler))) * 1024
@@ -167,7 +168,7 @@ def test_a_gigabyte_of_filler_is_refused_in_bounded_memory(opening, filler, sent
 def test_a_zip_is_refused_by_its_stated_size(tmp_path):
     with zipfile.ZipFile(tmp_path / "t.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("t.json", bytes(65 * limits.MB))
-    with pytest.raises(SpdiagError, match="300 times its size"):
+    with pytest.raises(SpdiagError, match="200 times its size"):
         load_run([tmp_path / "t.zip"])
 
 

@@ -27,6 +27,10 @@ def shuffled(value, rng):
     return value
 
 
+def as_float_if_exact(digits):
+    return float(digits) if len(digits) < 16 else int(digits)
+
+
 VARIANTS = {
     "gzip": lambda: gzip.compress(TEXT),
     "gzip twice": lambda: gzip.compress(gzip.compress(TEXT)),
@@ -41,6 +45,8 @@ VARIANTS = {
     "utf-32": lambda: TEXT.decode().encode("utf-32"),
     "one line": lambda: json.dumps(json.loads(TEXT), separators=(",", ":")).encode(),
     "pretty, sorted": lambda: json.dumps(json.loads(TEXT), indent="\t", sort_keys=True).encode(),
+    "numbers as text": lambda: json.dumps(json.loads(TEXT, parse_int=str, parse_float=str)).encode(),
+    "whole numbers with a point": lambda: json.dumps(json.loads(TEXT, parse_int=as_float_if_exact)).encode(),
     "shuffled": lambda: json.dumps(shuffled(json.loads(TEXT), random.Random(0))).encode(),
     "metadata that looks like events": lambda: TEXT.replace(b"{", b'{"x": {"traceEvents": [{"a": "},{"}, {}]},', 1),
 }
