@@ -165,10 +165,7 @@ def _analysis(side: _Branch) -> Analysis | None:
 
 
 def _without_traces(a: _Branch, b: _Branch) -> Diff:
-    if a.process_ms:
-        judgement = judge_processes(a.process_ms, b.process_ms)
-    else:
-        judgement = judge_repeats(a.step_ms, b.step_ms)
+    judgement = judge_processes(a.process_ms, b.process_ms) if a.process_ms else judge_repeats(a.step_ms, b.step_ms)
     why = f"There are no causes, for want of a trace: {a.unrecorded or b.unrecorded}."
     return Diff(
         verdict=judgement.verdict,

@@ -63,33 +63,41 @@ def _work(a: Ledger, b: Ledger, bucket: str) -> Iterator[Cause]:
     """One cause for each kind of change in a bucket, however many shapes it touches."""
     kinds: dict[tuple[str, ...], Pair] = defaultdict(Pair)
     *pairs, unmatched = match(a, b, bucket)
-    for pair in pairs:
-        before, after = _main_kernel(pair.a), _main_kernel(pair.b)
-        if before != after:
-            kind: tuple[str, ...] = ("moved", before, after) if bucket == "attention" else ("moved",)
-        elif _shapes(pair.a) and _shapes(pair.b) and _shapes(pair.a) != _shapes(pair.b):
-            kind = ("reshaped",)
-        elif not math.isclose(total(pair.a).calls, total(pair.b).calls, rel_tol=0.01):
-            kind = ("recounted",)
-        else:
-            kind = ("retimed",)
-        kinds[kind].absorb(pair)
-    if unmatched.a or unmatched.b:
-        kinds["unmatched",] = unmatched
+    for pair in [*pairs, unmatched]:
+        if bucket != "attention" and unmatched.b and 0 < total(pair.b).calls < total(pair.a).calls / 2:
+            kinds["replaced",].absorb(pair)  # fused into the new kernels, but for a few calls
+        elif pair.a or pair.b:
+            kinds[_kind(pair, bucket)].absorb(pair)
     for kind, pair in kinds.items():
         label, summary = _describe(kind[0], pair, NAMES[bucket])
         yield Cause(label, summary, bucket, pair.ms)
+
+
+def _kind(pair: Pair, bucket: str) -> tuple[str, ...]:
+    if not pair.a or not pair.b:
+        return ("replaced",)
+    before, after = _main_kernel(pair.a), _main_kernel(pair.b)
+    if before != after and bucket == "attention":
+        return ("moved", before, after)
+    if before != after and _ranked(pair.a, "operator")[0] != _ranked(pair.b, "operator")[0]:
+        return ("replaced",)
+    if _shapes(pair.a) and _shapes(pair.b) and _shapes(pair.a) != _shapes(pair.b):
+        return ("reshaped",)
+    if before != after:
+        return ("moved",)
+    return ("retimed",) if math.isclose(total(pair.a).calls, total(pair.b).calls, rel_tol=0.01) else ("recounted",)
 
 
 def _describe(kind: str, pair: Pair, name: str) -> tuple[str, str]:
     calls_a, calls_b = count(total(pair.a).calls), count(total(pair.b).calls)
     subject = name if name == "attention" else f"{name}: {_roles(pair.a or pair.b)}"
     if kind == "moved":
+        recount = f" ({calls_a} calls, now {calls_b})" if calls_a != calls_b else ""
         before, after = _short(_main_kernel(pair.a)), _short(_main_kernel(pair.b))
         if name == "attention":
-            return f"attention: {before} to {after}", f"attention moved from {before} to {after}"
+            return f"attention: {before} to {after}", f"attention moved from {before} to {after}{recount}"
         move = f"from {before} to {after}" if before != after else f"to another variant of {after}"
-        return f"{name}: other kernel", f"{subject} moved {move}"
+        return f"{name}: other kernel", f"{subject} moved {move}{recount}"
     if kind == "reshaped":
         sizes = f"{_main_shape(pair.a)}, now {_main_shape(pair.b)}"
         return f"{name}: other shapes", f"{subject} ran at other shapes (was {sizes})"
@@ -115,7 +123,7 @@ def _communication(a: Ledger, b: Ledger, bucket: str) -> Iterator[Cause]:
         return
     calls = f" in {calls_b} calls, not {calls_a}" if calls_a != calls_b else ""
     yield Cause(f"{name}: waiting", f"{name}: {_more(waiting)} waiting for the last rank", bucket, waiting)
-    yield Cause(f"{name}: transfer", f"{name}: {_more(transfer)} time not hidden by compute{calls}", bucket, transfer)
+    yield Cause(f"{name}: transfer", f"{name}: {_more(transfer)} exposed transfer{calls}", bucket, transfer)
 
 
 def _idle(a: Ledger, b: Ledger) -> Iterator[Cause]:
@@ -164,7 +172,7 @@ def _shapes(costs: Costs) -> set[str]:
 
 def _roles(costs: Costs) -> str:
     names = [_clip(name) for name in _ranked(costs, "operator")]
-    return " and ".join(names) if len(names) <= 2 else f"{names[0]}, {names[1]} and {len(names) - 2} more"
+    return " and ".join(names) if len(names) <= 2 else f"{names[0]} and {len(names) - 1} others"
 
 
 def _short(kernel: str) -> str:

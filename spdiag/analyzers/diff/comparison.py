@@ -5,7 +5,7 @@ from pathlib import Path
 
 from spdiag.analyzers.analysis import Analysis
 from spdiag.analyzers.diff.causes import find_causes, find_changes
-from spdiag.analyzers.diff.conditions import find_warnings, ranks_of
+from spdiag.analyzers.diff.conditions import caveat, find_warnings, ranks_of
 from spdiag.analyzers.diff.ledger import Ledger, build_ledger, has_shapes
 from spdiag.analyzers.diff.result import Diff, FindingChange, Side
 from spdiag.analyzers.diff.scaling import itemise
@@ -42,6 +42,11 @@ def compare(a: Analysis, b: Analysis, judgement: Judgement | None = None) -> Dif
         message = "The verdict times denoising steps only; the causes cover everything that was traced."
         warnings.append(Notice("steps-only", message))
 
+    traced = new.span_ms / old.span_ms - 1
+    if judgement.evidence in ("unprofiled", "process") and not judgement.change.low <= traced <= judgement.change.high:
+        message = f"The causes explain the traces, in which the change is {traced:+.1%}; the verdict has no profiler."
+        warnings.append(Notice("traces-differ", message))
+
     scaling = None
     if ranks_of(a) < ranks_of(b):
         scaling = itemise(old, ranks_of(a), new, ranks_of(b))
@@ -51,7 +56,7 @@ def compare(a: Analysis, b: Analysis, judgement: Judgement | None = None) -> Dif
     return Diff(
         verdict=judgement.verdict,
         change=judgement.change,
-        summary=f"{judgement.summary} {enqueue_only(a, b, alignment, judgement)}".strip(),
+        summary=" ".join(filter(None, [judgement.summary, enqueue_only(a, b, alignment, judgement), caveat(warnings)])),
         reason=judgement.reason,
         evidence=judgement.evidence,
         timed=judgement.timed,
@@ -90,5 +95,5 @@ def _only_in(report: Report, other: Report) -> list[FindingChange]:
         here, there = finding.best_gain, twin.best_gain if twin else None
         faded = twin and not twin.worth_fixing and here and there and there.expected < here.expected / 4
         if twin is None or (finding.worth_fixing and faded):
-            found.append(FindingChange(finding.id, finding.summary))
+            found.append(FindingChange(finding.id, finding.summary, finding.worth_fixing))
     return found

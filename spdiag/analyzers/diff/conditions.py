@@ -9,6 +9,13 @@ from spdiag.traces.tables import HostKind
 
 _PROBLEM = ("model", "size", "resolution", "frames", "layers", "batch", "dtype")  # of the reference implementation
 _DAMAGE = ("truncated", "lost-kernels")
+_CAVEATS = {
+    "different-gpu": "other hardware",
+    "different-shapes": "other shapes",
+    "different-work": "unequal amounts of work",
+    "emulated": "emulated",
+    "shared-gpu": "shared GPU",
+}
 _BASIS = {
     "emulated": "one emulated rank, so communication is left out",
     "shared-gpu": "ranks that shared a GPU, so the timings describe no cluster",
@@ -19,13 +26,18 @@ def ranks_of(side: Analysis) -> int:
     return max(side.report.parallel.world_size, len(side.report.ranks))
 
 
-def profiler_settings(side: Analysis) -> dict[str, bool]:
-    kinds = side.run.traces[0].host.kind
-    return {
-        "shapes": has_shapes(side),
-        "Python stacks": bool((kinds == HostKind.PYTHON).any()),
-        "host operators": bool((kinds == HostKind.OPERATOR).any()),
-    }
+def unlike_settings(a: Analysis, b: Analysis) -> list[str]:
+    old, new = _profiler_settings(a), _profiler_settings(b)
+    return [f"only {'A' if on else 'B'} has {name}" for name, on in old.items() if on != new.get(name, on)]
+
+
+def _profiler_settings(side: Analysis) -> dict[str, bool]:
+    """Those that the trace reveals: a replayed CUDA graph has no operators, whatever was asked for."""
+    trace = side.run.traces[0]
+    settings = {"Python stacks": bool((trace.host.kind == HostKind.PYTHON).any())}
+    if (trace.host.kind == HostKind.OPERATOR).any():
+        return settings | {"host operators": True, "shapes": has_shapes(side)}
+    return settings if any("GraphLaunch" in name for name in trace.names) else settings | {"host operators": False}
 
 
 def has_warning(side: Analysis, *ids: str) -> bool:
@@ -45,13 +57,12 @@ def find_warnings(a: Analysis, b: Analysis, ledger_a: Ledger, ledger_b: Ledger) 
     if difference := _other_problem(a, b) or _other_shapes(a, b, ledger_a, ledger_b):
         yield Notice("different-shapes", f"The runs may not solve the same problem: {difference}.")
 
-    settings_a, settings_b = profiler_settings(a), profiler_settings(b)
-    if unlike := [f"only {'A' if on else 'B'} has {name}" for name, on in settings_a.items() if on != settings_b[name]]:
+    if unlike := unlike_settings(a, b):
         yield Notice(
             "different-profiler-settings",
             f"The profiler's settings differ ({', '.join(unlike)}), and so does the host time that it added.",
         )
-    if ranks_of(a) != ranks_of(b) and not (settings_a["shapes"] and settings_b["shapes"]):
+    if ranks_of(a) != ranks_of(b) and not (has_shapes(a) and has_shapes(b)):
         yield Notice("no-shapes", "Unsharded work counts as less efficient kernels; `record_shapes=True` parts them.")
 
     for basis, meaning in _BASIS.items():
@@ -65,6 +76,12 @@ def find_warnings(a: Analysis, b: Analysis, ledger_a: Ledger, ledger_b: Ledger) 
         old, new = a.run.manifest.versions, b.run.manifest.versions
         if moved := [f"{name} {old[name]} to {new[name]}" for name in old if new.get(name, old[name]) != old[name]]:
             yield Notice("different-versions", f"Software changed from A to B: {', '.join(moved)}.")
+
+
+def caveat(warnings: list[Notice]) -> str:
+    """What must be read together with the verdict."""
+    found = [_CAVEATS[warning.id] for warning in warnings if warning.id in _CAVEATS]
+    return f"Caution: {', '.join(found)}." if found else ""
 
 
 def _other_problem(a: Analysis, b: Analysis) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from spdiag.analyzers.analysis import Analysis
-from spdiag.analyzers.diff.steps import Extent
+from spdiag.analyzers.diff.steps import Extent, count_calls
 from spdiag.analyzers.report import BUCKETS, COMM_BUCKETS, AttentionShape, RankReport
 from spdiag.analyzers.timeline import Bucket, Timeline
 from spdiag.traces.tables import Mask
@@ -82,7 +82,7 @@ def build_ledger(side: Analysis, extent: Extent, shapes: bool) -> Ledger:
         chosen, time_ms = _select(timeline, rank, extent)
         for bucket, ms in time_ms.items():
             ledger.time_ms[bucket] += ms * weight
-        ledger.launches += int(chosen.sum()) * weight
+        ledger.launches += count_calls(timeline.work.host[chosen]) * weight
         _add_work(ledger, timeline, chosen, shapes, weight)
         _add_traffic(ledger, timeline, chosen, weight)
         _add_syncs(ledger, timeline, chosen, weight)

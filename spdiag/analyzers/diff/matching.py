@@ -35,7 +35,6 @@ _LIKENESS: tuple[Callable[[Item], Hashable], ...] = (
     lambda item: (item.operator, item.kernel),
     lambda item: item.kernel,
     lambda item: item.operator or None,
-    lambda item: item.shape or None,
 )
 
 

@@ -46,6 +46,7 @@ class Change:
 class FindingChange:
     id: str
     summary: str
+    worth_fixing: bool  # in the run that has it
 
 
 @dataclass(frozen=True)

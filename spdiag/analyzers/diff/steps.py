@@ -9,6 +9,7 @@ import numpy as np
 from spdiag.analyzers.analysis import Analysis
 from spdiag.analyzers.report import Notice, Period
 from spdiag.analyzers.timeline import Bucket
+from spdiag.traces.tables import Ints
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,11 @@ def align(a: Analysis, b: Analysis) -> Alignment:
     return Alignment()
 
 
+def count_calls(rows: Ints) -> int:
+    """Distinct host rows. Work without one counts singly."""
+    return len(np.unique(rows[rows >= 0])) + int((rows < 0).sum())
+
+
 def _marked(side: Analysis) -> bool:
     return side.report.steps > 0 and not side.report.steps_inferred
 
@@ -66,8 +72,7 @@ def _marked(side: Analysis) -> bool:
 def _landmarks(side: Analysis) -> tuple[int, int]:
     """Calls, not kernels: one product may take several kernels. A graph replay has only kernels to count."""
     timeline = side.timelines[0]
-    operators = timeline.work.operator[timeline.work.bucket == Bucket.MATMUL]
-    return len(timeline.attention), len(np.unique(operators[operators >= 0])) + int((operators < 0).sum())
+    return len(timeline.attention), count_calls(timeline.work.operator[timeline.work.bucket == Bucket.MATMUL])
 
 
 def _near(x: float, y: float, tolerance: float = 0.1) -> bool:

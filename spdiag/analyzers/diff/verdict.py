@@ -8,7 +8,7 @@ from typing import Literal
 
 from spdiag.analyzers.analysis import Analysis
 from spdiag.analyzers.diff import noise
-from spdiag.analyzers.diff.conditions import has_warning, is_damaged, profiler_settings
+from spdiag.analyzers.diff.conditions import has_warning, is_damaged, unlike_settings
 from spdiag.analyzers.diff.result import Evidence, Verdict
 from spdiag.analyzers.diff.steps import Alignment, Extent
 from spdiag.analyzers.report import Range
@@ -36,7 +36,12 @@ class Judgement:
             "same": "B is the same as A within noise",
             "inconclusive": "Inconclusive",
         }[self.verdict]
-        return f"{opening}: {span}, {self.a_ms:,.1f} to {self.b_ms:,.1f} ms a {self.timed}."
+        unit = "ms a step" if self.timed == "step" else "ms"
+        return f"{opening}: {span}, from {milliseconds(self.a_ms)} to {milliseconds(self.b_ms)} {unit}."
+
+
+def milliseconds(ms: float) -> str:
+    return f"{ms:,.1f}" if abs(ms) >= 10 else f"{ms:.2f}"
 
 
 def unprofiled_samples(side: Analysis) -> list[float]:
@@ -114,7 +119,7 @@ def _from_repeats(
 
 def _from_traces(a: Analysis, b: Analysis, alignment: Alignment) -> Judgement:
     old, new = _traced(a, alignment.a), _traced(b, alignment.b)
-    if profiler_settings(a) == profiler_settings(b):
+    if not unlike_settings(a, b):
         # The profiler's cost for each event is unknown, but it is the same on both sides.
         others = [new.low / old.low, new.high / old.high]
     else:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from spdiag.analyzers.diff.causes import NAMES, count
-from spdiag.analyzers.diff.result import Change, Diff, Side
+from spdiag.analyzers.diff.result import Change, Diff, FindingChange, Side
 from spdiag.analyzers.diff.scaling import GAP_NAMES
+from spdiag.analyzers.diff.verdict import milliseconds
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,14 @@ def tables(result: Diff) -> list[Table]:
     scope = f"{unit}{', mean rank' if max(a.ranks, b.ranks) > 1 else ''}"
     least = 0.001 * max(a.traced_ms, b.traced_ms)
     buckets: list[tuple[str, ...]] = [
-        (NAMES[bucket], _ms(a.time_ms[bucket]), _ms(b.time_ms[bucket]), _signed(ms))
+        (NAMES[bucket], milliseconds(a.time_ms[bucket]), milliseconds(b.time_ms[bucket]), _signed(ms))
         for bucket, ms in result.time_ms.items()
         if a.time_ms and max(a.time_ms[bucket], b.time_ms[bucket]) > least
     ]
     if buckets:
-        buckets.append(("total", _ms(a.traced_ms), _ms(b.traced_ms), _signed(b.traced_ms - a.traced_ms)))
+        buckets.append(
+            ("total", milliseconds(a.traced_ms), milliseconds(b.traced_ms), _signed(b.traced_ms - a.traced_ms))
+        )
     found = [
         Table((f"Causes ({scope})", "B − A"), [(cause.summary, f"{_signed(cause.ms)} ms") for cause in result.causes]),
         Table((f"Traced ms ({scope})", "A", "B", "B − A"), buckets),
@@ -42,15 +45,15 @@ def tables(result: Diff) -> list[Table]:
     if scaling := result.scaling:
         title = f"From {scaling.few} to {scaling.many} ranks: {scaling.speedup:.2f}×, {scaling.efficiency:.0%} of ideal"
         gap = [(GAP_NAMES[part], _signed(ms)) for part, ms in scaling.gap_ms.items()]
-        rows = [("ideal scaling", _ms(scaling.ideal_ms)), *gap, ("as traced", _ms(scaling.actual_ms))]
-        found.append(Table((title, "ms"), list(rows)))
+        rows = [("ideal scaling", milliseconds(scaling.ideal_ms)), *gap, ("as traced", milliseconds(scaling.actual_ms))]
+        found.append(Table((title, "traced ms"), list(rows)))
     return [table for table in found if table.rows]
 
 
 def remarks(result: Diff) -> list[tuple[str, str]]:
     """Labelled lines that follow the tables."""
-    lines = [("Fixed", f"{each.id}: {each.summary}") for each in result.fixed]
-    lines += [("Introduced", f"{each.id}: {each.summary}") for each in result.introduced]
+    lines = [("Fixed", _finding(each)) for each in result.fixed]
+    lines += [("Introduced", _finding(each)) for each in result.introduced]
     if result.outputs:
         lines.append(("Outputs", f"{result.outputs.status.replace('-', ' ')}: {result.outputs.detail}"))
     return lines + [("Warning", warning.message) for warning in result.warnings]
@@ -64,15 +67,15 @@ def describe_gate(result: Diff, percent: float) -> str:
     return f"Gate passed: no slowdown above {percent:g}% was found."
 
 
-def _ms(ms: float) -> str:
-    return f"{ms:,.1f}" if abs(ms) >= 10 else f"{ms:.2f}"
+def _finding(finding: FindingChange) -> str:
+    return f"{finding.id}{'' if finding.worth_fixing else ' (minor)'}. {finding.summary}"
 
 
 def _signed(ms: float) -> str:
-    return f"{'-' if ms <= -0.005 else '+'}{_ms(abs(ms))}"
+    return f"{'-' if ms <= -0.005 else '+'}{milliseconds(abs(ms))}"
 
 
 def _value(change: Change, value: float) -> str:
     if change.unit == "bytes":
         return f"{value / 1e6:,.1f} MB" if value >= 1e5 else f"{value:,.0f} B"
-    return {"count": count(value), "ms": f"{_ms(value)} ms", "share": f"{value:.0%}"}[change.unit]
+    return {"count": count(value), "ms": f"{milliseconds(value)} ms", "share": f"{value:.0%}"}[change.unit]
