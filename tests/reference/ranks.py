@@ -1,5 +1,6 @@
 """One rank of test_parallel.py: runs every case, and reports how it compares with the same workload on one rank."""
 
+import hashlib
 import json
 import sys
 from collections import Counter
@@ -39,12 +40,14 @@ def on_one_rank(workload):
 
 def compare(workload, device):
     pipeline, collectives = Pipeline(workload, device), Collectives()
-    with collectives if device == "cpu" else nullcontext():
+    with collectives if device == "cpu" and dist.get_rank() == 0 else nullcontext():
         out = pipeline.denoise()
     alone = {"sp": "none", "ranks": 1, "ulysses": 1, "ring": 1, "cfg_parallel": False, "share_gpu": False}
     plain = {"padding": "trim", "layout": "legacy", "cuda_graph": False, "compile": False}
-    expected = on_one_rank(replace(workload, ring_exchange="blocking", **alone, **plain))
-    result = {"error": float((out - expected).norm() / expected.norm()), "calls": collectives.calls}
+    result = {"digest": hashlib.sha256(out.cpu().numpy().tobytes()).hexdigest(), "calls": collectives.calls}
+    if dist.get_rank() == 0:
+        expected = on_one_rank(replace(workload, ring_exchange="blocking", **alone, **plain))
+        result["error"] = float((out - expected).norm() / expected.norm())
     if workload.layout == "fused":
         legacy = Pipeline(replace(workload, **plain | {"padding": workload.padding}), device, pipeline).denoise()
         result["equals_legacy"] = torch.equal(out, legacy)

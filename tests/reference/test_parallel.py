@@ -94,7 +94,7 @@ def launch(folder, device, world, cases, **variables):
 
 def check_outputs(results, cases):
     for name, ranks in results.items():
-        assert len({rank["error"] for rank in ranks}) == 1, f"{name}: the ranks disagree"
+        assert len({rank["digest"] for rank in ranks}) == 1, f"{name}: the ranks disagree"
         assert all(rank.get("equals_legacy", True) for rank in ranks), name
         error = ranks[0]["error"]
         if "unmasked" in name:
