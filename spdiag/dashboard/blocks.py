@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
-from spdiag.dashboard import text
+from spdiag.dashboard import text, theme
 from spdiag.dashboard.text import escape, prose
 
 SHOWN_ROWS = 100
@@ -40,7 +40,7 @@ class Table:
     @cached_property
     def html(self) -> str:
         columns = [str(column) for column in self.rows.columns]
-        numeric = [pd.api.types.is_numeric_dtype(self.rows[column]) for column in columns]
+        numeric = [pd.api.types.is_numeric_dtype(self.rows[column]) and column != "rank" for column in columns]
         head = "".join(
             f'<th class="{"number" if right else "text"}">{escape(_heading(column))}</th>'
             for column, right in zip(columns, numeric, strict=True)
@@ -56,7 +56,18 @@ class Table:
 Block = Markup | Chart | Table
 
 _UNITS = {"ms": "ms", "us": "µs", "gbps": "GB/s", "gb": "GB", "tflops": "TFLOP/s"}
-_WORDS = {"gpus": "GPUs", "cfg": "CFG", "hta": "HTA", "spdiag": "spdiag", "tflops": "TFLOP/s", "ms": "Time (ms)"}
+_WORDS = {
+    "ring_p2p": "Ring P2P",
+    "speedup": "Speed-up",
+    "mean": "Mean call",
+    "bus": "Bus bandwidth",
+    "gpus": "GPUs",
+    "cfg": "CFG",
+    "hta": "HTA",
+    "spdiag": "spdiag",
+    "tflops": "TFLOP/s",
+    "ms": "Time (ms)",
+}
 
 
 def _heading(column: str) -> str:
@@ -71,6 +82,9 @@ def _cell(column: str, numeric: bool, value: Any) -> str:
         shown = text.MISSING
     elif column == "kernel":
         return f'<td title="{escape(value)}">{escape(text.short_name(value))}</td>'
+    elif column in ("bucket", "kind"):
+        swatch = f'<i class="sp-swatch" style="background:{theme.kind_colour(value)}"></i>'
+        return f'<td class="brief">{swatch}{escape(theme.name(value))}</td>'
     elif not numeric:
         return f'<td class="{"brief" if len(str(value)) < 24 else "text"}">{escape(value)}</td>'
     elif column.endswith("share"):

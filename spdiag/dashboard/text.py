@@ -9,6 +9,7 @@ from spdiag.analyzers.report import Range
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _WRAPPERS = re.compile(r"^void |\(anonymous namespace\)::|^std::enable_if<.*?>::type ")
 _PAYLOAD = re.compile(r"\w+(?:Functor|_functor|_kernel_cuda|_kernel_impl|CUDAKernelImpl|Ops)\w*")
+_GENERIC = ("BinaryFunctor", "AUnaryFunctor", "BUnaryFunctor")
 MISSING = "–"
 
 
@@ -46,7 +47,7 @@ def clip(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
-def short_name(kernel: str, width: int = 56) -> str:
+def short_name(kernel: str, width: int = 64) -> str:
     """A kernel's name without namespaces, templates or arguments. A generic kernel keeps what it computes."""
     name = _WRAPPERS.sub("", kernel[:2000])
     head, templated, rest = name.partition("<")
@@ -54,7 +55,7 @@ def short_name(kernel: str, width: int = 56) -> str:
         return clip(kernel, width)
     base = head.partition("(")[0].rpartition("::")[2].strip()
     if "elementwise" in base or base == "reduce_kernel":
-        payload = [found for found in _PAYLOAD.findall(rest) if not found.startswith("gpu_kernel")]
+        payload = [found for found in _PAYLOAD.findall(rest) if not found.startswith(("gpu_kernel", *_GENERIC))]
         base = f"{base} · {payload[0]}" if payload else base
     elif base in ("Kernel", "Kernel2", "device_kernel"):
         base = re.split(r"[<>(,]", rest)[0].rpartition("::")[2]
@@ -62,9 +63,9 @@ def short_name(kernel: str, width: int = 56) -> str:
 
 
 def number(value: float) -> str:
-    """Three significant figures or more, without an exponent."""
+    """Without an exponent, and with more decimals the smaller it is."""
     size = abs(value)
-    return f"{value:,.{0 if size == 0 else 1 if size >= 10 else 2 if size >= 1 else 3}f}"
+    return f"{value:,.{0 if size % 1 == 0 else 1 if size >= 10 else 2 if size >= 1 else 3}f}"
 
 
 def ms(value: float) -> str:

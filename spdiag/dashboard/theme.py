@@ -60,6 +60,11 @@ def hatched(fill: str) -> dict[str, Any]:
     return {"color": fill, "pattern": {"shape": "/", "fgcolor": fill, "bgcolor": "rgba(0,0,0,0)", "solidity": 0.55}}
 
 
+def faded(fill: str) -> dict[str, Any]:
+    red, green, blue = bytes.fromhex(fill[1:])
+    return {"color": f"rgba({red},{green},{blue},0.4)"}
+
+
 def marker(bucket: str) -> dict[str, Any]:
     return hatched(colour(bucket)) if bucket.startswith("idle") else {"color": colour(bucket)}
 

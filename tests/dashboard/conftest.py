@@ -17,8 +17,10 @@ def hostile_run(tmp_path_factory):
     """A real recording whose kernels, device and syncing operator have names that look like markup."""
     trace = json.loads(gzip.decompress((H100 / "hostwork-a-item" / "rank0.json.gz").read_bytes()))
     for event in trace["traceEvents"]:
-        if event.get("cat") == "kernel" or event["name"] == "aten::item":
+        if event.get("cat") == "kernel":
             event["name"] = HOSTILE + event["name"]
+        elif event["name"] == "aten::item":
+            event["name"] = f"aten::{HOSTILE}"
     for device in trace["deviceProperties"]:
         device["name"] = HOSTILE
     folder = tmp_path_factory.mktemp("hostile")

@@ -3,7 +3,7 @@
 import csv
 import shutil
 import socket
-import sys
+import subprocess
 import time
 from urllib.parse import quote
 
@@ -18,24 +18,22 @@ from spdiag.analyzers.analysis import Analysis
 from spdiag.dashboard import text, theme
 from spdiag.dashboard.html import write_html
 from spdiag.traces.load import load_run
-from spdiag.traces.manifest import Manifest, write_manifest
+from spdiag.traces.manifest import Manifest, trace_name, write_manifest
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium on PATH")
-expect.set_options(timeout=120_000)
+expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory, hostile_run):
-    """Runs to find. The command stored in `stored` leaves a file with its pid, and then waits."""
+    """Runs to find. One of them stores a command."""
     root = tmp_path_factory.mktemp("runs")
     shutil.copytree(H100 / "layout-480p-legacy", root / "legacy")
     shutil.copytree(H100 / "layout-480p-fused", root / "fused")
-    shutil.copytree(H100 / "hostwork-a-item", root / "stored")
+    (root / "stored").mkdir()
+    shutil.copy(H100 / "hostwork-a-item" / "rank0.json.gz", root / "stored" / trace_name(0))
     shutil.copytree(hostile_run, root / "hostile")
-    program = (
-        "import os, time; open('pid.part', 'w').write(str(os.getpid())); os.rename('pid.part', 'pid'); time.sleep(200)"
-    )
-    write_manifest(root / "stored", Manifest(command=[sys.executable, "-c", program], cwd=str(root)))
+    write_manifest(root / "stored", Manifest(command=["touch", "ran"], cwd=str(root)))
     return root
 
 
@@ -214,20 +212,47 @@ def test_a_fix_is_applied_to_a_cpu_run_through_to_its_verdict(tab, root):
     expect(main(tab)).to_contain_text("relative error")
 
 
-def test_a_stored_command_is_shown_first_and_cancel_stops_it(tab, root):
+def test_a_stored_command_is_shown_before_anything_runs(tab, root):
     choose(tab, "Run", "stored")
     visit(tab, "Fixes")
-    expect(main(tab)).to_contain_text("time.sleep(200)")
-    assert not (root / "pid").exists()
-    tab.get_by_role("button", name="Apply").click()
-    expect(main(tab)).to_contain_text("Running the stored command")
+    expect(tab.locator(".sp-log").last).to_have_text(f"cd {root} && touch ran")
+    expect(tab.get_by_role("button", name="Apply")).to_be_enabled()
+    assert not (root / "ran").exists()
+
+
+def run_both(page, command):
+    page.get_by_label("Command to run in each").fill(command)
+    page.keyboard.press("Enter")
+    expect(page.locator(".sp-log").first).to_contain_text(command)
+    settle(page, "Compare")
+    page.get_by_role("button", name="Run both").click()
+
+
+def test_two_branches_can_be_cancelled_and_then_compared(tab, root):
+    git = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+    (root / "stuck.sh").write_text(f"echo $$ > {root}/part; mv {root}/part {root}/pid; exec sleep 200\n")
+    for arguments in (
+        "init -b main",
+        "add stuck.sh",
+        "commit -m base",
+        "checkout -b next",
+        "commit --allow-empty -m next",
+    ):
+        subprocess.run([*git, *arguments.split()], cwd=root, check=True, capture_output=True)
+    visit(tab, "Compare")
+    tab.get_by_text("Two branches").click()
+    run_both(tab, "sh stuck.sh")
     while not (root / "pid").exists():
-        time.sleep(0.1)
+        shows_no_error(tab)
+        time.sleep(0.2)
     program = psutil.Process(int((root / "pid").read_text()))
-    (root / "pid").unlink()
     tab.get_by_role("button", name="Cancel").click()
     expect(main(tab)).to_contain_text("Cancelled.")
     assert not program.is_running() or program.status() == psutil.STATUS_ZOMBIE
+    run_both(tab, "echo 1")
+    expect(tab.locator(".sp-note.lead, .sp-note.bad")).to_have_count(1)
+    shows_no_error(tab)
+    expect(main(tab)).to_contain_text("Verdict for B")
 
 
 def stays_text(page, hostile):

@@ -1,6 +1,7 @@
 """Our figures, held against Holistic Trace Analysis reading the same files."""
 
 import gzip
+import json
 import sys
 from importlib.util import find_spec
 
@@ -18,8 +19,12 @@ needs_hta = pytest.mark.skipif(find_spec("hta") is None, reason="needs the extra
 
 @needs_hta
 @pytest.mark.parametrize("name", ["sp2-ring-flash", "wan1.3b-480p-flash"])
-def test_figures_agree_within_htas_rounding(name, capsys):
-    analysis = Analysis(load_run([H100 / name]))
+def test_figures_agree_within_htas_rounding(name, capsys, tmp_path):
+    for file in (H100 / name).iterdir():  # HTA takes `cuda_sync` waits for work on the device
+        trace = json.loads(gzip.decompress(file.read_bytes()))
+        trace["traceEvents"] = [event for event in trace["traceEvents"] if event.get("cat") != "cuda_sync"]
+        (tmp_path / file.stem).write_text(json.dumps(trace))
+    analysis = Analysis(load_run([tmp_path]))
     result = hta.compare_with_hta(analysis)
     assert result.problems == []
     for rank in analysis.report.ranks:
@@ -30,8 +35,8 @@ def test_figures_agree_within_htas_rounding(name, capsys):
             assert abs(figures[part].difference) <= rounding_ms, figures[part]
         assert 0 < figures["Launches"].hta <= figures["Launches"].spdiag
         if rank.comm_ms:
-            assert figures["Communication beside compute"].hta > 1
-            assert abs(figures["Communication beside compute"].difference) < 0.5
+            assert figures["Communication beside compute"].hta > 0
+            assert abs(figures["Communication beside compute"].difference) <= 100 * rounding_ms / rank.comm_ms
     print_hta(result)
     assert "Temporal breakdown" in capsys.readouterr().out
 

@@ -37,6 +37,7 @@ def _choose_run() -> None:
         "Run",
         list(known),
         index=None,
+        required=True,
         key="chosen",
         placeholder="Choose a run",
         on_change=lambda: (label := st.session_state["chosen"]) and session.choose(known[label]),
@@ -59,6 +60,8 @@ def main() -> None:
     page = st.navigation(groups, expanded=True)
     if first_visit and page.title == "Runs" and session.current():
         render.go_to("Overview")
+    if page.title in ("Runs", "Compare"):
+        session.found.clear()
     _choose_run()
     with render.explained():
         page.run()

@@ -76,7 +76,11 @@ def run_header(title: str) -> Opened | None:
         if st.button("Choose a run", type="primary"):
             go_to("Runs")
         return None
-    opened = session.load(entry)
+    try:
+        opened = session.load(entry)
+    except SpdiagError:
+        draw(blocks.title(title))
+        raise
     draw(blocks.title(title, chips(opened.analysis.report)))
     return opened
 

@@ -45,7 +45,7 @@ def load(entry: Entry) -> Opened:
         raise SpdiagError(str(error).replace(f"{entry.path}/", "").replace(str(entry.path), "the upload")) from None
 
 
-@st.cache_resource(ttl=10, show_spinner=False)
+@st.cache_resource(ttl=120, show_spinner=False)
 def found() -> list[Entry]:
     return runs.find_runs(Path(Settings.current().root))
 

@@ -65,5 +65,6 @@ def outcome(subject: str) -> bytes | None:
             blocks.folded("Its messages", blocks.log(job.progress).html),
         )
     else:
+        draw(blocks.heading("Result", f"Of `{jobs.shown(job.arguments)}`"))
         return job.output
     return None

@@ -14,7 +14,7 @@ from spdiag.dashboard.app.server import Settings
 from spdiag.dashboard.app.session import Opened
 from spdiag.dashboard.pages import command
 from spdiag.dashboard.sections import fixes, outcome
-from spdiag.fixes.apply import ALTERNATIVES, FixReport
+from spdiag.fixes.apply import ALTERNATIVES, FIXES, FixReport
 
 _RECORD = "Record your own with `spdiag profile -- COMMAND` to apply fixes and measure them."
 
@@ -73,6 +73,10 @@ def _apply(opened: Opened, chosen: list[str]) -> None:
     if entry.bundled or not (entry.path.is_dir() and manifest and (manifest.command or manifest.config)):
         draw(blocks.note(f"These traces come without a program to run. {_RECORD}"))
         return
+    if by_hand := [name for name in chosen if name not in FIXES]:
+        draw(blocks.aside(f"Apply leaves out {' and '.join(by_hand)}, which you have to make by hand."))
+    if not (chosen := [name for name in chosen if name in FIXES]):
+        draw(blocks.note("Tick a fix that spdiag can apply."))
     if manifest.command:
         effect = "It runs the command stored in this run, several times. Apply only if you trust it."
         stored = f"cd {shlex.quote(manifest.cwd or '.')} && {shlex.join(manifest.command)}"
@@ -80,7 +84,7 @@ def _apply(opened: Opened, chosen: list[str]) -> None:
         effect = "It runs the reference implementation with and without each fix, compares outputs, and times both."
         stored = ""
     arguments = ["fix", str(entry.path), "--yes", "--json", *(word for name in chosen for word in ("--only", name))]
-    subject = f"fix {entry.path}"
+    subject = f"fix {entry.path} {manifest.created}"
     command.offer(
         "Apply",
         subject,

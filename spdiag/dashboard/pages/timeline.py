@@ -55,6 +55,7 @@ def show() -> None:
         "Zoom to, or drag across the chart",
         list(places),
         index=None,
+        required=True,
         key=place_key,
         on_change=chosen,
         placeholder="A range of your own",

@@ -41,11 +41,11 @@ def bucket_bars(labels: Iterable[str], table: pd.DataFrame) -> go.Figure:
 
 
 def gain_bars(labels: Sequence[str], series: dict[str, Sequence[Range | None]]) -> go.Figure:
-    """Gains with their ranges: predicted ones striped, measured ones solid."""
+    """Gains with their ranges: predicted ones pale, measured ones solid."""
     traces = []
     for name, gains in series.items():
         known = {row: gain for row, gain in enumerate(gains) if gain}
-        fill = theme.hatched(theme.ACCENT) if name == "Predicted" else {"color": theme.ACCENT}
+        fill = theme.faded(theme.ACCENT) if name == "Predicted" else {"color": theme.ACCENT}
         whiskers = {
             "array": [100 * (gain.high - gain.expected) for gain in known.values()],
             "arrayminus": [100 * (gain.expected - gain.low) for gain in known.values()],

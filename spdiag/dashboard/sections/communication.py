@@ -54,8 +54,13 @@ def _bandwidth(table: pd.DataFrame) -> go.Figure:
         math.floor(math.log10(table.bytes.min() / 1e6) - 0.05),
         math.ceil(math.log10(table.bytes.max() / 1e6) + 0.05),
     ]
-    x = theme.axis("Message size (MB, one rank's input)", type="log", range=decades, dtick=1, exponentformat="none")
-    y = theme.axis("Bus bandwidth (GB/s)", range=[0, 1.15 * table.bus_gbps.max()])
+    ticks = [step * 10.0**power for power in range(decades[0], decades[1] + 1) for step in (1, 2, 5)]
+    ticks = ticks if len(ticks) <= 12 else ticks[::3]
+    labels = [f"{tick:,g}" for tick in ticks]
+    x = theme.axis("Message size (MB, one rank's input)", type="log", range=decades, tickvals=ticks, ticktext=labels)
+    y = theme.axis(
+        "Bus bandwidth (GB/s)", range=[0, 1.15 * table.bus_gbps.max()], zeroline=True, zerolinecolor=theme.GRID
+    )
     return theme.figure(traces, x, y, 300, showlegend=True)
 
 
@@ -68,7 +73,7 @@ def _hops(table: pd.DataFrame) -> go.Figure:
     rows, colour = range(len(table)), theme.colour("ring_p2p")
     traces = [
         bar("Exposed", rows, table.exposed_ms, {"color": colour}),
-        bar("Hidden behind compute", rows, table.hidden_ms, {"color": colour, "opacity": 0.35}),
+        bar("Hidden behind compute", rows, table.hidden_ms, theme.faded(colour)),
     ]
     return bars((f"Hop {hop}" for hop in table.hop), traces, "Time per rank (ms)")
 
@@ -95,7 +100,7 @@ def build(analysis: Analysis) -> list[Block]:
         shown += [blocks.heading("Bandwidth by message size", explanation), Chart("bandwidth", _bandwidth(sizes))]
         shown.append(Table("bandwidth", sizes, folded=True))
     if len(late := views.late_ranks(analysis.timelines)):
-        explanation = "Waiting, charged to the rank that arrived last. One long bar is a straggler."
+        explanation = "Waiting, charged to the rank that arrived last."
         shown += [
             blocks.heading("Late ranks", explanation),
             Chart("late", _late(late)),

@@ -57,9 +57,13 @@ def _scaling(scaling: Scaling) -> list[Block]:
 
 def build(diff: Diff) -> list[Block]:
     change = diff.change
-    timed = "profiler off" if diff.evidence in ("unprofiled", "process") else "under the profiler"
+    timed = "profiler off" if diff.evidence in ("unprofiled", "process") else "from the trace"
     tiles = [
-        (f"{name}, one {diff.timed}", text.ms(side.ms), f"{side.ranks} × {side.device}, {timed}")
+        (
+            f"{name}, one {diff.timed}",
+            text.ms(side.ms),
+            f"{side.basis}, {timed}; {text.counted(side.ranks, 'rank')} on {side.device}",
+        )
         for name, side in (("A", diff.a), ("B", diff.b))
     ]
     tiles.append(("B against A", f"{change.expected:+.1%}", f"{change.low:+.1%} to {change.high:+.1%}"))

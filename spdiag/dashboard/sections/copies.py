@@ -43,8 +43,8 @@ def _syncs(analysis: Analysis) -> list[Block]:
     several = len(analysis.report.ranks) > 1
     labels = [f"{f'Rank {site.rank} · ' if several else ''}{site.operator or site.call}" for site in top.itertuples()]
     traces = [
-        bar("Host blocked", range(len(top)), top.blocked_ms, {"color": theme.NEUTRAL, "opacity": 0.45}),
-        bar(theme.name("idle_sync"), range(len(top)), top.idle_ms, theme.marker("idle_sync")),
+        bar("Host blocked", range(len(top)), top.blocked_ms, theme.faded(theme.NEUTRAL)),
+        bar(theme.name("idle_sync"), range(len(top)), top.idle_ms, {"color": theme.colour("idle_sync")}),
     ]
     return [*shown, Chart("syncs", bars(labels, traces, "Time (ms)", barmode="group")), *_with_sources("syncs", sites)]
 

@@ -25,8 +25,9 @@ def offered(report: Report) -> dict[str, Fix]:
 
 
 def description(fix: Fix) -> Markup:
-    gain = blocks.chip(f"Saves {text.gain_text(fix.gain)}" if fix.gain else "Not priced")
-    asides = [blocks.aside(line).html for line in (fix.switch, fix.caution) if line]
+    gain = blocks.chip(f"Predicted to save {text.gain_text(fix.gain)}" if fix.gain else "Not priced")
+    switch = fix.switch and f"To switch it on: {fix.switch}"
+    asides = [blocks.aside(line).html for line in (switch, fix.caution) if line]
     return Markup(
         f"<p>{text.prose(fix.summary)}</p>{''.join(asides)}<p>{gain} {blocks.chip(*_EXACTNESS[fix.exactness])}</p>"
     )

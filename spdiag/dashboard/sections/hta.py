@@ -10,7 +10,7 @@ from spdiag.dashboard.sections.charts import bar, bars
 
 _PARTS = {
     "Compute": {"color": theme.NEUTRAL},
-    "Non-compute": {"color": theme.NEUTRAL, "opacity": 0.4},
+    "Non-compute": theme.faded(theme.NEUTRAL),
     "Idle": theme.marker("idle_other"),
 }
 

@@ -56,14 +56,15 @@ def _scaling(planning: Planning) -> go.Figure:
     }
     ideal = {"type": "scatter", "name": "Ideal scaling", "mode": "lines", "line": _GUIDE, "hoverinfo": "skip"}
     ideal |= {"x": gpus, "y": [one_gpu_ms / count for count in gpus]}
-    x = theme.axis("GPUs", type="log", tickvals=gpus)
+    x = theme.axis("GPUs", type="log", tickvals=[count for count in gpus if count <= 8 or count % 8 == 0])
     y = theme.axis("Predicted step (ms)", type="log", exponentformat="none", minorloglabels="complete")
     return theme.figure([fastest, others, ideal], x, y, 380, showlegend=True)
 
 
 def _break_even(planning: Planning) -> go.Figure:
     traces = []
-    for index, step in enumerate(step for step in planning.break_even if step.curve):
+    steps = [step for step in planning.break_even if step.curve]
+    for index, step in enumerate([step for step in steps if step.gpus == 2 * step.against] or steps):
         tokens, speedup = zip(*step.curve, strict=True)
         name = f"{step.gpus} GPUs over {step.against}"
         hover = f"{name}: %{{y:.2f}}× at %{{x:,}} tokens<extra></extra>"
@@ -126,7 +127,7 @@ def build(planning: Planning) -> list[Block]:
     if planning.break_even:
         explanation = (
             f"More GPUs pay once they give {planning.min_efficiency:.0%} of their ideal gain. "
-            "Markers show that size, and the vertical line is this video."
+            "Markers show that size for each doubling, and the vertical line is this video."
         )
         columns = ["gpus", "against", "pay_from", "at_best", "at_worst", "pay_here"]
         shown += [
