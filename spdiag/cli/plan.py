@@ -77,7 +77,7 @@ def _print(planning: "Planning", show_all: bool) -> None:
     say(planning.advice, "bold")
     if planning.plans:
         say("")
-        output.out.print(_plans(planning, planning.plans if show_all else planning.scaling))
+        output.out.print(_plans(planning, planning.plans if show_all else _usual_counts(planning)))
         if not show_all and len(planning.plans) > len(planning.scaling):
             say(f"The best of each count; --all lists all {len(planning.plans)} layouts.", "dim")
     if planning.unsharded_ms and planning.plans:
@@ -93,6 +93,12 @@ def _print(planning: "Planning", show_all: bool) -> None:
         say(f"{len(planning.dropped)} layouts do not fit: " + "; ".join(f"{d.label} {d.reason}" for d in shown) + ".")
     for note in planning.notes:
         say(note, "dim")
+
+
+def _usual_counts(planning: "Planning") -> list["Plan"]:
+    """Past one node, whole nodes only."""
+    counts = {1, *(point.gpus for point in planning.break_even)}
+    return [plan for plan in planning.scaling if plan.gpus in counts or plan == planning.recommended]
 
 
 def _table(*columns: str, left: tuple[int, ...]) -> "Table":

@@ -90,6 +90,9 @@ class Device:
         rate = self.matmul_tflops * _FLOAT32
         return replace(self, matmul_tflops=rate, attention_tflops={"efficient": rate, "math": rate / 2}, spread=0.5)
 
+    def spread_of(self, backend: str) -> float:
+        return self.spread if backend in self.attention_tflops else 2 * ASSUMED_SPREAD
+
     def matmul_ms(self, rows: float, inner: int, columns: int, element_bytes: int) -> float:
         moved = (rows * inner + inner * columns + rows * columns) * element_bytes
         roofline = max(2 * rows * inner * columns / self.matmul_tflops / 1e9, self.stream_ms(moved))

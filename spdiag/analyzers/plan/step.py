@@ -55,7 +55,7 @@ class Cluster:
     def step(self, job: Job, layout: Layout, correction: Correction | None = None) -> Step:
         correction = correction or self.correction
         work = corrected(count_step(job, layout, self.device), correction)
-        spread = 1 + (correction.spread or self.device.at_width(job.element_bytes).spread)
+        spread = 1 + (correction.spread or self.device.at_width(job.element_bytes).spread_of(job.attention))
         busy, host = sum(work.ms.values()), work.host_ms
         comm, exposed = self._communication(work, layout, correction.factors.get("attention", 1.0))
 
