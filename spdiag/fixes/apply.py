@@ -23,6 +23,7 @@ FIXES = (
     "mask-padding",
     "flash",
     "cudnn",
+    "efficient",
     "drop-mask",
     "fused-layout",
     "remove-sync",
@@ -37,7 +38,7 @@ ADVICE_ONLY = (
     "shard-stage",
     "skip-exchange",
 )  # findings offer them; nothing applies them
-ALTERNATIVES = ("flash", "cudnn")  # one replaces the other, so both are measured against the same baseline
+ALTERNATIVES = ("flash", "cudnn", "efficient")  # one replaces another, so all meet the same baseline
 
 
 @dataclass(frozen=True)

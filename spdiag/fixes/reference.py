@@ -33,8 +33,7 @@ def with_fix(w: Workload, fix: str) -> Workload:
     slow_kernel = w.attention in ("math", "efficient") and (w.device == "cpu" or w.dtype != "float32")
     padded = w.tokens % w.parallel.shards > 0 or w.model != "wan"
     rules: dict[str, tuple[bool, str, dict[str, Any]]] = {
-        "flash": (dense, "VSA has its own kernel", {"attention": "flash"}),
-        "cudnn": (dense, "VSA has its own kernel", {"attention": "cudnn"}),
+        **dict.fromkeys(("flash", "cudnn", "efficient"), (dense, "VSA has its own kernel", {"attention": fix})),
         "drop-mask": (
             w.padding == "masked",
             "the run passes no mask",
@@ -123,7 +122,7 @@ class ReferenceTarget:
         before, after, right = (replace(w, **where) for w in (before, after, self.original))
         if right.padding == "unmasked" and after.padding != "unmasked":
             right = replace(right, **_ONE_RANK)  # which has no padding to get wrong
-        job = {"fixed": after.to_dict(), "right": right.to_dict() if check else None, "time": time}
+        job: dict[str, Any] = {"fixed": after.to_dict(), "right": right.to_dict() if check else None, "time": time}
         try:
             return Trial(**launch("spdiag.fixes.reference_worker", before, hear, **job))
         except SpdiagError as error:

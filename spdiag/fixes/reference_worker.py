@@ -10,6 +10,7 @@ from spdiag.specs.workload import Workload
 
 # Pairs are timed until they fill this many seconds, within these counts.
 TIMING_SECONDS, FEWEST_PAIRS, MOST_PAIRS = 5.0, 6, 20
+USUAL_GUIDANCE = 5.0  # CFG multiplies rounding errors by its scale, and the tolerances allow for this much
 
 
 def work(job: dict[str, Any], channel: Channel) -> dict[str, Any]:
@@ -30,6 +31,7 @@ def work(job: dict[str, Any], channel: Channel) -> dict[str, Any]:
         trial["difference"] = rank.difference(fixed_output, right_output)
         trial["baseline_difference"] = rank.difference(baseline_output, right_output)
         trial["identical"] = rank.difference(fixed_output, baseline_output) == 0
+        trial["amplification"] = max(1.0, rank.workload.guidance / USUAL_GUIDANCE)
     if job["time"]:
         channel.progress("Timing with and without it, in turns")
         spent = 0.0

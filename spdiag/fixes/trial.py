@@ -25,6 +25,7 @@ class Trial:
     timings_count: bool = True  # False where ranks shared a GPU
     note: str = ""
     identical: bool = False  # the two sides' outputs were equal bit for bit
+    amplification: float = 1.0  # widens the tolerance, where the run magnifies rounding more than is usual
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ def paired_gain(baseline_ms: Sequence[float], fixed_ms: Sequence[float]) -> Rang
 def tolerance(trial: Trial) -> float:
     """A program that does not repeat its own output gets room for that."""
     noise = trial.noise if math.isfinite(trial.noise) else 0.0
-    return max(TOLERANCES.get(trial.dtype, TOLERANCES["bfloat16"]), 3 * noise)
+    return max(trial.amplification * TOLERANCES.get(trial.dtype, TOLERANCES["bfloat16"]), 3 * noise)
 
 
 def judge(fix: str, trial: Trial | Skipped, predicted: Range | None = None, kept: Sequence[str] = ()) -> Outcome:

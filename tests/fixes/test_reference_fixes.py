@@ -79,7 +79,7 @@ def test_alternatives_meet_one_baseline_and_later_fixes_build_on_the_winner():
 @pytest.mark.parametrize("fix", FIXES)
 def test_every_fix_changes_the_baseline_once(fix):
     padding = {"drop-mask": "masked", "mask-padding": "unmasked"}.get(fix)
-    baseline = resolve(4, sp="usp", ranks=4, resolution="848x496", padding=padding)
+    baseline = resolve(4, sp="usp", ranks=4, resolution="848x496", attention="math", padding=padding)
     fixed = reference.with_fix(baseline, fix)
     assert fixed != baseline
     with pytest.raises(SpdiagError):

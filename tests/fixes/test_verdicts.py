@@ -40,6 +40,7 @@ def test_a_fix_that_does_nothing_is_not_sold_as_a_gain():
         ("flash", trial(0.9, 0.01), "changed-output"),
         ("flash", trial(0.9, 0.01, "bfloat16"), "kept"),
         ("flash", trial(0.9, 0.01, noise=0.008), "kept"),
+        ("flash", trial(0.9, 0.07, "bfloat16", amplification=3), "kept"),
         ("flash", trial(0.9, 0.01, noise=math.inf), "changed-output"),
         ("flash", trial(0.9, math.nan), "changed-output"),
         ("flash", trial(0.9, timings_count=False), "no-gain"),
