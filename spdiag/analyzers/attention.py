@@ -14,6 +14,7 @@ from spdiag.traces.tables import DeviceKind
 _ANY_OPERATOR = "|".join(row.pattern for row in ATTENTION_OPERATORS)
 _BACKEND_OPERATOR = "|".join(row.pattern for row in ATTENTION_OPERATORS if row.backend)
 _STEPS_AROUND_SOFTMAX = 24  # scaling, masking, casts and, on a CPU, views
+_COARSE = "coarse"  # sparse attention's first stage, until it has joined its call
 _SPARSE = ("vsa", "sta", "flex")
 
 
@@ -25,7 +26,16 @@ def find_attention(tree: HostTree, work: Work) -> list[AttentionCall]:
     calls += _bare_kernels(tree, work, np.flatnonzero((work.bucket == Bucket.ATTENTION) & ~claimed).tolist())
     work.bucket[claimed] = Bucket.ATTENTION
     calls += _hand_written(tree, work, sparse=any(call.backend == "vsa" for call in calls))
-    return sorted(calls, key=lambda call: call.issued)
+    return _join_coarse_stages(work, sorted(calls, key=lambda call: call.issued))
+
+
+def _join_coarse_stages(work: Work, calls: list[AttentionCall]) -> list[AttentionCall]:
+    joined: list[AttentionCall] = []
+    for call in calls:
+        if joined and joined[-1].backend == _COARSE and call.backend == "vsa":
+            call = _call(work, "vsa", call.shape, joined.pop().rows + call.rows, call.operator)
+        joined.append(call)
+    return [replace(call, backend="vsa") if call.backend == _COARSE else call for call in joined]
 
 
 def _call(work: Work, backend: str, shape: AttentionShape | None, rows: list[int], operator: str = "") -> AttentionCall:
@@ -117,8 +127,7 @@ def _hand_written(tree: HostTree, work: Work, sparse: bool) -> list[AttentionCal
             work.bucket[inside] = Bucket.ATTENTION
             # Scores that feed a top-k are the coarse stage of sparse attention.
             coarse = sparse and bool(top_k[inside[0] : inside[-1] + _STEPS_AROUND_SOFTMAX].any())
-            call = _call(work, "vsa" if coarse else "math", None if coarse else shape, inside.tolist())
-            calls.append(replace(call, helper=coarse))
+            calls.append(_call(work, _COARSE if coarse else "math", shape, inside.tolist()))
     return calls
 
 
@@ -154,7 +163,7 @@ def summarise_attention(timeline: Timeline) -> list[Attention]:
     entries = []
     for calls in group_calls(timeline):
         first, ns = max(calls, key=lambda call: call.ns), sum(call.ns for call in calls)
-        count = sum(not call.helper for call in calls)
+        count = len(calls)
         dense = first.shape if ns and first.backend not in _SPARSE else None
         tflops = dense.flops * count / ns / 1e3 if dense else None
         entries.append(Attention(first.backend, count, ns / 1e6, first.shape, tflops, kernel_name(timeline, first)))

@@ -22,7 +22,7 @@ class Exchange:
 
 def find_exchanges(tree: HostTree, timeline: Timeline) -> list[Exchange]:
     work = timeline.work
-    calls = [call for call in timeline.attention if not call.helper]
+    calls = timeline.attention
     linear = (work.bucket == Bucket.MATMUL) & ~tree.within(r"aten::bmm$", work.operator)
     projections = np.sort(work.issued[linear])
     issued = np.array([call.issued for call in calls], dtype=np.int64)
@@ -128,12 +128,14 @@ def _gathered(exchanges: list[Exchange]) -> tuple[int, bool]:
 
 
 def _dsp_degree(timeline: Timeline, world: int) -> int:
-    """DSP re-splits activations around whole temporal blocks, whose attention has many short sequences."""
+    """DSP re-splits activations around whole temporal blocks, so attention runs along two axes, the other as batch."""
     swaps = [call for call in timeline.collectives if call.kind == "all_to_all"]
     shapes = [call.shape for call in timeline.attention if call.shape]
     if len(swaps) < 2 or not timeline.attention:
         return 1
-    temporal = any(1 < shape.q_tokens == shape.kv_tokens and shape.batch >= shape.q_tokens / 2 for shape in shapes)
+    # Padded queries may outnumber the keys.
+    batched = [s for s in shapes if s.batch > 1 and s.kv_tokens > 1 and 0 <= s.q_tokens - s.kv_tokens < world]
+    temporal = len({shape.q_tokens for shape in batched}) > 1 or any(s.batch >= s.q_tokens for s in batched)
     if not (temporal if shapes else all(call.as_list for call in swaps)):
         return 1
     return _commonest([call.size for call in swaps]) or world

@@ -61,7 +61,6 @@ class AttentionCall:
     ns: int
     issued: int
     operator: str  # the outermost attention operator, or "" for hand-written attention and bare kernels
-    helper: bool = False  # a stage of another call, such as sparse attention's coarse one
 
 
 @dataclass

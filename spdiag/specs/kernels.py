@@ -37,7 +37,9 @@ KERNELS = (
     Kernel(r"flash_fwd_splitkv_combine|flash_bwd_(dot_do_o|convert)|^bwd_preprocess", "attention", "flash", True),
     Kernel(r"flash_(fwd|bwd)_|^attn_fwd|^bwd_kernel_(dk_dv|dq|fuse)", "attention", "flash"),
     Kernel(r"vsa_block_sparse|_attn_fwd_sparse|vsa_blk64|fwd_attend_ker", "attention", "vsa"),
-    Kernel(r"^_?vsa_|_fused_block_mean|_fused_topk_mask|map_to_index_kernel", "attention", "vsa", helper=True),
+    Kernel(
+        r"^_?vsa_(?!.*layout)|_fused_block_mean|_fused_topk_mask|map_to_index_kernel", "attention", "vsa", helper=True
+    ),
     Kernel(r"triton_sta_kernel", "attention", "sta"),
     Kernel(r"qk_int8?_sv_|compute_attn_ws|sage_fwd", "attention", "sage"),
     Kernel(
