@@ -175,9 +175,11 @@ def _notes(timed: Launch, traced: Launch) -> list[str]:
         calls = "once" if first.calls_per_step == 1 else f"{first.calls_per_step} times"
         notes.append(f"The denoiser is {first.denoiser}, known by {first.found_by} and called {calls} a step.")
     elif plan.whole:
-        notes.append("The program shows no denoising loop; if it has one, name the model with --module.")
+        notes.append("There are no steps to report. If the program has a denoising loop, name its model with --module.")
     if plan.whole:
         notes.append("A whole recording includes any warm-up and compilation that it spans.")
+    if not plan.whole and plan.timed_steps and not timed.step_ms:
+        notes.append("No step could be timed without the profiler; run more steps, or name the denoiser with --module.")
     if len({tuple(rank.recorded) for rank in traced.ranks}) > 1:
         notes.append("The ranks recorded different steps, so waits between them cannot be trusted.")
     if traced.left_out:

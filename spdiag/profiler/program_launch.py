@@ -15,6 +15,7 @@ import msgspec
 from spdiag.errors import ProgramError, SpdiagError
 from spdiag.profiler import agent
 from spdiag.profiler.agent.messages import PLAN_VARIABLE, Plan, Result
+from spdiag.profiler.supervisor import exit_on_termination
 
 _BOOT = Path(agent.__file__).parent / "boot"
 _POLL_S = 0.05
@@ -56,6 +57,7 @@ def launch(program: Program, plan: Plan) -> Launch:
     began = time.monotonic()
     Path(plan.folder).mkdir()
     with ExitStack() as stack:
+        stack.enter_context(exit_on_termination())
         log = stack.enter_context(program.log.open("ab")) if program.log else None
         # A program that we may have to end gets a session of its own, so that its workers end with it.
         isolated = plan.stop_early or program.timeout is not None

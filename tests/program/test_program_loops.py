@@ -68,6 +68,12 @@ def test_guidance_calls_make_one_step(tmp_path, calls):
     assert sum(name.startswith("ProfilerStep#") for name in names) == manifest.recorded_steps == 2
 
 
+def test_guidance_without_a_timestep_shows_in_the_latents(tmp_path):
+    net = nn.Linear(8, 8)
+    manifest, _ = recorded(tmp_path, lambda: [net(X * step) + net(X * step) for step in range(20)])
+    assert (manifest.program["calls_per_step"], manifest.program["steps"]) == (2, 20)
+
+
 def test_a_constant_timestep_is_still_a_loop(tmp_path):
     net = Net()
     manifest, _ = recorded(tmp_path, lambda: [net(X, 1.0) for _ in range(20)])
@@ -80,15 +86,36 @@ def test_the_largest_repeated_module_wins_also_inside_another_but_not_a_vae(tmp_
     assert names.count("aten::relu") == 2
 
 
-def test_a_timestep_displaces_an_earlier_guess(tmp_path):
+@pytest.mark.parametrize(("prompts", "timed"), [(4, 8), (20, 0)])
+def test_a_timestep_displaces_an_earlier_guess(tmp_path, prompts, timed):
     encoder, net = nn.Linear(8, 80), Net()
-    manifest, _ = recorded(tmp_path, lambda: ([encoder(X) for _ in range(4)], [net(X, t) for t in range(20)]))
-    assert manifest.program["denoiser"] == "Net"
+    manifest, _ = recorded(tmp_path, lambda: ([encoder(X) for _ in range(prompts)], [net(X, t) for t in range(20)]))
+    assert (manifest.program["denoiser"], len(manifest.step_ms), manifest.recorded_steps) == ("Net", timed, 2)
+
+
+def test_short_loops_are_fitted_from_their_source(tmp_path):
+    net, sigmas = Net(), torch.linspace(1, 0, 6)
+
+    def by_index():
+        for step in range(len(sigmas) - 1):
+            net(X, sigmas[step])
+
+    def by_pairs():
+        for sigma, _ in zip(sigmas[:-1], sigmas[1:], strict=True):  # noqa: RUF007
+            net(X, sigma)
+
+    for program in (by_index, by_pairs):
+        manifest, _ = recorded(tmp_path / program.__name__, program)
+        assert (len(manifest.step_ms), manifest.recorded_steps) == (2, 1)
+
+
+def test_a_scripted_denoiser_is_found_by_its_repeats(tmp_path):
+    net = torch.jit.script(nn.Sequential(nn.Linear(8, 8)))
+    assert recorded(tmp_path, lambda: [net(X) for _ in range(20)])[0].program["steps"] == 20
 
 
 def test_module_names_a_class_or_an_attribute(tmp_path):
     for name in ("Linear", "small"):
-        (tmp_path / name).mkdir()
         assert recorded(tmp_path / name, lambda: Tower()(X), module=name)[0].program["parameters"] == 9
     with pytest.raises(SpdiagError, match="it called Tower, Linear"):
         recorded(tmp_path, lambda: Tower()(X), module="Typo")

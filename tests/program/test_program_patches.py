@@ -166,3 +166,17 @@ def test_compile_finds_the_repeated_blocks_and_lets_go_of_them():
     assert compiled() == list(blocks)
     with patched("compile", denoiser) as use:
         assert not use.sites and "already" in use.obstacle
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_code_compiles_whole_while_a_patch_is_on_and_does_not_keep_it(device, mode):
+    torch.compiler.reset()
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    attend = torch.compile(lambda *x: scaled_dot_product_attention(*x) * 1, fullgraph=True, backend=backend)
+    with mode(), sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION if device == "cuda" else SDPBackend.MATH):
+        q, k, v = qkv(device)
+        with patched("flash") as use:
+            assert_close(attend(q, k, v), exact(q, k, v)[0])
+        assert bool(use.sites) == (device == "cuda")
+        assert "flash" not in operators(lambda: attend(q, k, v))

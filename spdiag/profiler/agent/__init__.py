@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import sys
+from pathlib import Path
 
 from .imports import when_imported
 from .messages import PLAN_VARIABLE, Plan
@@ -32,4 +33,4 @@ def attach() -> None:
 
 def _is_helper(argv: list[str]) -> bool:
     target = next((word for word in argv[1:] if not word.startswith("-")), "")
-    return target.rpartition(os.sep)[2] in _HELPERS or "compile_worker" in target.split(os.sep)
+    return Path(target).name in _HELPERS or "compile_worker" in Path(target).parts

@@ -18,7 +18,7 @@ _SAME_LENGTH = {"enumerate", "reversed", "list", "zip", "tqdm", "progress_bar", 
 
 
 def loop_length(caller: FrameType | None) -> int | None:
-    """The length of the innermost loop around the call, if the source states it plainly. Calls are never run."""
+    """The length of the innermost loop around the call, if the source states it plainly."""
     with suppress(Exception):  # whatever the source holds, the length is then simply unknown
         for frame in islice(frames(caller), 4):
             tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
@@ -59,4 +59,11 @@ def _value(node: ast.expr, scope: dict[str, Any]) -> Any:
         return getattr(_value(node.value, scope), node.attr)
     if isinstance(node, ast.Call) and ast.unparse(node.func) == "len":
         return _length(node.args[0], scope)
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
+        left, right = _value(node.left, scope), _value(node.right, scope)
+        return left + right if isinstance(node.op, ast.Add) else left - right
+    if isinstance(node, ast.Slice):
+        return slice(*(part and _value(part, scope) for part in (node.lower, node.upper, node.step)))
+    if isinstance(node, ast.Subscript):
+        return _value(node.value, scope)[_value(node.slice, scope)]
     return ast.literal_eval(node)

@@ -29,9 +29,8 @@ _WRAPPERS = {
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    while (inner := module._modules.get(_WRAPPERS.get(type(module).__name__, ""))) is not None:
-        module = inner
-    return module
+    inner = getattr(module, attribute, None) if (attribute := _WRAPPERS.get(type(module).__name__)) else None
+    return unwrap(inner) if isinstance(inner, nn.Module) else module
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -58,10 +57,10 @@ def compute_dtype(module: nn.Module, device: torch.device) -> str:
 
 
 @cache
-def stage_of(kind: type) -> str | None:
-    if _DENOISER.search(kind.__name__) or _PART.search(kind.__name__):
+def stage_of(class_name: str) -> str | None:
+    if _DENOISER.search(class_name) or _PART.search(class_name):
         return None
-    return next((stage for stage, pattern in _STAGES.items() if pattern.search(kind.__name__)), None)
+    return next((stage for stage, pattern in _STAGES.items() if pattern.search(class_name)), None)
 
 
 def owner_stage(caller: FrameType | None) -> str | None:
@@ -69,7 +68,7 @@ def owner_stage(caller: FrameType | None) -> str | None:
     for frame in islice(frames(caller), 3):
         if frame.f_code.co_varnames[:1] == ("self",):
             owner = frame.f_locals.get("self")
-            if isinstance(owner, nn.Module) and (stage := stage_of(type(owner))):
+            if isinstance(owner, nn.Module) and (stage := stage_of(type(owner).__name__)):
                 return stage
     return None
 
@@ -83,9 +82,9 @@ def frames(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 @cache
-def timestep_parameter(kind: Any) -> tuple[int, str] | None:
+def timestep_parameter(forward: Any) -> tuple[int, str] | None:
     try:
-        names = list(inspect.signature(kind.forward).parameters)[1:]
+        names = list(inspect.signature(forward).parameters)[1:]
     except (TypeError, ValueError):
         return None
     # In first place it marks a timestep embedding: a denoiser takes the latents first.
@@ -93,7 +92,7 @@ def timestep_parameter(kind: Any) -> tuple[int, str] | None:
 
 
 def timestep_of(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if (parameter := timestep_parameter(type(module))) is None:
+    if isinstance(module, torch.jit.ScriptModule) or (parameter := timestep_parameter(type(module).forward)) is None:
         return kwargs.get("timestep")
     position, name = parameter
     return args[position] if position < len(args) else kwargs.get(name)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .loop_length import loop_length
 from .messages import CHECKED_STEPS, Plan
@@ -46,6 +46,14 @@ class LoopRecording(Session):
         self.last: int | None = None
         self.schedule = schedule(plan, 0, None)
 
+    @contained
+    def on_found(self, call: Call, sign: str, missed: int) -> None:
+        if self.result.recorded or self.tracer.profiler:  # on a wrong guess, which leaves the host too slow to time
+            self.tracer.stop(None)
+            self.plan = replace(self.plan, timed_steps=0)
+            self.result.done = self.result.has_trace = False
+        super().on_found(call, sign, missed)
+
     @property
     def checked_steps(self) -> int:
         return min(CHECKED_STEPS, max(1, self.schedule.time))
@@ -76,7 +84,7 @@ class LoopRecording(Session):
     def _reschedule(self, step: int, call: Call) -> None:
         """Warm up afresh in a new loop, after a compilation, and when the shape changes."""
         if step == 0 or (self.last is not None and step > self.last):
-            first = step if step else -self.result.missed_steps
+            first = step if step else -self.missed_steps
             length = loop_length(call.caller) if step else self.result.loop_length
             self.last = first + length - 1 if length else None
             if step:
@@ -101,7 +109,7 @@ class WholeRecording(Session):
     def _mid_loop(self) -> bool:
         """A nameless module between two steps, such as a ControlNet, belongs to the loop."""
         length = self.result.loop_length
-        taken = self.steps.count + self.result.missed_steps
+        taken = self.steps.count + self.missed_steps
         return "step" in self.tracer.open and (length is None or taken % length != 0)
 
     def on_step(self, step: int, call: Call) -> None:

@@ -10,6 +10,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -38,11 +39,7 @@ def contained(method: Callable[..., None]) -> Callable[..., None]:
         try:
             method(session, *args)
         except Exception as error:
-            traceback.print_exc()
-            session.result.error = f"{type(error).__name__}: {error}"
-            session.finished = True
-            session.report()
-            session.tracer.stop(None)
+            session.on_fault(error)
 
     return guarded
 
@@ -59,7 +56,7 @@ class Session:
         self.tracer = Tracer(plan.stacks, self._give_way)
         self.watcher = Watcher(plan, self)
         self._exit_hooked_in = 0
-        self._compilations = 0
+        self._compilations = self._missed_calls = 0
         self._shape: tuple[int, ...] = ()
 
     def on_step(self, step: int, call: Call) -> None:
@@ -82,10 +79,10 @@ class Session:
         self._shape = call.shape
         self.path("outputs").unlink(missing_ok=True)
         result = self.result
-        result.denoiser, result.found_by, result.missed_steps = type(call.module).__name__, sign, missed
+        result.denoiser, result.found_by, self._missed_calls = type(call.module).__name__, sign, missed
         result.parameters = recognise.size(call.module)
         result.dtype = recognise.compute_dtype(call.module, self.clock.device)
-        result.loop_length, result.unsteady = loop_length(call.caller), []
+        result.loop_length, result.unsteady, result.recorded = loop_length(call.caller), [], []
         self.patches.adopt(call.module, call.compiled)
         self.patches.enable(self.plan.fixes)
         self.report()
@@ -108,6 +105,18 @@ class Session:
     def on_return(self, output: Any) -> None:
         if self.keeps_outputs and not self.result.graphed:
             outputs.append(self.path("outputs"), f"output{self.steps.calls}", output)
+
+    def on_fault(self, error: Exception) -> None:
+        traceback.print_exception(error)
+        self.result.error = f"{type(error).__name__}: {error}"
+        self.finished = True
+        with suppress(Exception):  # the fault may be a full disk, or the profiler itself
+            self.report()
+            self.tracer.stop(None)
+
+    @property
+    def missed_steps(self) -> int:
+        return self._missed_calls // (self.steps.calls_per_step or 1)
 
     @property
     def keeps_outputs(self) -> bool:
@@ -147,7 +156,7 @@ class Session:
     def report(self) -> None:
         facts.note_facts(self.result)
         self.result.steps, self.result.calls_per_step = self.steps.count, self.steps.calls_per_step or 1
-        self.result.patches = self.patches.uses()
+        self.result.missed_steps, self.result.patches = self.missed_steps, self.patches.uses()
         self.path("partial").write_text(json.dumps(asdict(self.result)))
         self.path("partial").replace(self.path("json"))
 

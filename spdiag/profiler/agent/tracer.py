@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
+_PROFILE: Any = torch.autograd.profiler.profile
+
 
 class Tracer:
     def __init__(self, stacks: bool, on_rival: Callable[[], None]) -> None:
@@ -22,18 +24,17 @@ class Tracer:
         self.open: dict[str, tuple[str, Any]] = {}
         self._preparing = False
         # Every way of starting torch's profiler passes through this method, and two at once crash the process.
-        self._base: Any = torch.autograd.profiler.profile
-        self._prepare_trace = self._base._prepare_trace
+        self._prepare_trace = _PROFILE._prepare_trace
 
         def prepare_trace(profiler: Any, *args: Any, **kwargs: Any) -> Any:
             if not self._preparing:
                 on_rival()
             return self._prepare_trace(profiler, *args, **kwargs)
 
-        self._base._prepare_trace = prepare_trace
+        _PROFILE._prepare_trace = prepare_trace
 
     def remove(self) -> None:
-        self._base._prepare_trace = self._prepare_trace
+        _PROFILE._prepare_trace = self._prepare_trace
 
     def prepare(self) -> None:
         """Load the device's tracing library, which takes each rank a different time."""

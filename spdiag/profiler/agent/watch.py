@@ -44,6 +44,7 @@ class Listener(Protocol):
     def on_found(self, call: Call, sign: str, missed: int) -> None: ...
     def on_call(self, call: Call) -> None: ...
     def on_return(self, output: Any) -> None: ...
+    def on_fault(self, error: Exception) -> None: ...
 
 
 @dataclass
@@ -96,7 +97,8 @@ class Watcher:
         compiling_frames = getattr(_EVAL_FRAME, "get_eval_frame_callback", lambda: None)
 
         def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or self.busy or compiling_frames() or not self.one_thread.acquire(False):
+            tracing = torch.compiler.is_compiling() or compiling_frames() or torch.jit.is_tracing()
+            if tracing or self.busy or not self.one_thread.acquire(blocking=False):
                 return original(module, *args, **kwargs)
             try:
                 call = Call(recognise.unwrap(module), args, kwargs, sys._getframe(1), recognise.is_compiled(module))
@@ -110,12 +112,12 @@ class Watcher:
     def _dispatch(self, kind: type, call: Call, run: Callable[[], Any]) -> Any:
         stage = None
         if self.watching_all and not self._is_denoiser(call.module):
-            outermost = len(self.scopes) == 1
-            stage = recognise.stage_of(type(call.module)) or (recognise.owner_stage(call.caller) if outermost else None)
-            if not self.sure:
-                self._consider(kind, call, stage)
-            if call.module is not self.denoiser:
-                self.listener.on_module(type(call.module).__name__, stage, outermost)
+            try:
+                stage = self._inspect(kind, call)
+            except Exception as error:
+                self.remove()
+                self.listener.on_fault(error)
+                return run()
         if self._is_denoiser(call.module):
             with self._aside():
                 self.listener.on_call(call)
@@ -130,6 +132,16 @@ class Watcher:
             return run()
         finally:
             self.scopes.pop()
+
+    def _inspect(self, kind: type, call: Call) -> str | None:
+        """See whether this module is the denoiser, and return the stage that it belongs to otherwise."""
+        name, outermost = type(call.module).__name__, len(self.scopes) == 1
+        stage = recognise.stage_of(name) or (recognise.owner_stage(call.caller) if outermost else None)
+        if not self.sure:
+            self._consider(kind, call, stage)
+        if call.module is not self.denoiser:
+            self.listener.on_module(name, stage, outermost)
+        return stage
 
     def _is_denoiser(self, module: nn.Module) -> bool:
         if module is self.denoiser:
