@@ -66,7 +66,7 @@ def slices(timeline: Timeline, critical: Mask, edges_ms: Floats) -> Slices:
     )
 
 
-def sync_marks(timeline: Timeline, window: tuple[float, float], most: int = 120) -> list[tuple[float, int, float]]:
+def sync_marks(timeline: Timeline, window: tuple[float, float], most: int) -> list[tuple[float, int, float]]:
     """The syncs that return in the window, as (when, how many, idle ms after them). Close ones share a mark."""
     syncs = timeline.syncs
     when = in_ms(timeline, syncs.end)

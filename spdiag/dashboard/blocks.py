@@ -11,7 +11,7 @@ import plotly.graph_objects as go
 from spdiag.dashboard import text, theme
 from spdiag.dashboard.text import escape, prose
 
-SHOWN_ROWS = 100
+SHOWN_ROWS = 50
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from spdiag.dashboard.app import runs
 from spdiag.dashboard.blocks import Chart
 from spdiag.dashboard.html import SECTIONS, write_html
 from spdiag.dashboard.perfetto import write_perfetto
+from spdiag.dashboard.sections.timeline import view
 from spdiag.errors import SpdiagError
 from spdiag.traces.load import load_run
 
@@ -40,6 +41,16 @@ def test_slices_add_up_to_the_reports_buckets(name):
         for bucket, shares in found.compute.items():
             assert shares @ np.diff(edges) == pytest.approx(rank.time_ms[BUCKETS[bucket]], abs=1e-3)
         assert sum(shares @ np.diff(edges) for shares in found.comm.values()) == pytest.approx(rank.comm_ms, abs=1e-3)
+
+
+def test_the_areas_drawn_for_slices_equal_the_reports_buckets():
+    analysis = analysed("wan1.3b-480p-flash")
+    chart, _ = view(analysis, lanes.extent(analysis.timelines))
+    areas = {trace.name: trace for trace in chart.figure.data}
+    for bucket in ("attention", "matmul", "other_compute"):
+        x, y = areas[theme.name(bucket)].x[:-1], areas[theme.name(bucket)].y[:-1]
+        area = abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2
+        assert area / 0.8 == pytest.approx(analysis.report.ranks[0].time_ms[bucket], rel=0.01)  # a lane is 0.8 high
 
 
 def test_waiting_is_charged_to_the_rank_that_was_made_late():
@@ -168,7 +179,7 @@ VISION = [
 @pytest.mark.parametrize("vision", VISION)
 def test_colours_stay_apart_from_each_other_and_from_both_backgrounds(vision):
     assert tuple(theme.COLOURS) == BUCKETS
-    rgb = np.array([list(bytes.fromhex(code[1:])) for code in [*theme.COLOURS.values(), "#FFFFFF", "#0E1117"]]) / 255
+    rgb = np.array([list(bytes.fromhex(code[1:])) for code in [*theme.COLOURS.values(), "#FFFFFF", "#171614"]]) / 255
     seen = np.clip(np.where(rgb < 0.04045, rgb / 12.92, ((rgb + 0.055) / 1.055) ** 2.4) @ np.transpose(vision), 0, 1)
     to_xyz = np.array([[0.4124, 0.3576, 0.1805], [0.2126, 0.7152, 0.0722], [0.0193, 0.1192, 0.9505]])
     x, y, z = np.cbrt(seen @ to_xyz.T / to_xyz.sum(axis=1)).T

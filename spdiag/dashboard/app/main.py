@@ -36,8 +36,7 @@ def _choose_run() -> None:
     st.sidebar.selectbox(
         "Run",
         list(known),
-        index=None,
-        required=True,
+        index=0 if current else None,
         key="chosen",
         placeholder="Choose a run",
         on_change=lambda: (label := st.session_state["chosen"]) and session.choose(known[label]),
@@ -65,6 +64,7 @@ def main() -> None:
     _choose_run()
     with render.explained():
         page.run()
+    plan.warm_up()
 
 
 main()

@@ -1,5 +1,8 @@
 """Predict scaling on hardware that is not at hand, for a model preset or for the open run."""
 
+from collections.abc import Hashable
+from functools import cache, lru_cache
+from threading import Thread
 from typing import Any
 
 import streamlit as st
@@ -15,12 +18,23 @@ from spdiag.specs.models import MODELS, RESOLUTIONS
 
 _OPEN_RUN = "The open run"
 _PRESETS = {f"{model.name} {model.size}": model for model in MODELS if model.size != "tiny"}
+_COUNTS = (1, 2, 4, 8, 16, 32, 64)
+_GPUS = 8
 _KEPT: dict[str, Any] = {"persist_state": "session"}
 
 
-@st.cache_resource(max_entries=32, show_spinner="Planning…")
-def _planned(run: str | None, signature: object, options: dict[str, Any]) -> list[Block]:
-    return build(plan(run, **options))
+@lru_cache(maxsize=32)
+def _planned(run: str | None, signature: Hashable, options: frozenset[tuple[str, Any]]) -> list[Block]:
+    return build(plan(run, **dict(options)))
+
+
+@cache
+def warm_up() -> None:
+    """Work out the page's first answer in the background, so that the first visit need not wait for it."""
+    model, gpu = next(iter(_PRESETS.values())), next(iter(GPUS.values()))
+    video = {"model": model.name, "size": model.size, "resolution": model.resolution, "frames": model.frames}
+    options = video | {"gpu": gpu.name, "link": gpu.default_link, "gpus": _GPUS}
+    Thread(target=_planned, args=(None, None, frozenset(options.items())), daemon=True).start()
 
 
 def show() -> None:
@@ -49,8 +63,8 @@ def show() -> None:
     options["link"] = link.selectbox(
         "Link", links, links.index(card.default_link), key=f"plan-link-{card.name}", **_KEPT
     )
-    options["gpus"] = count.selectbox("GPUs, at most", [1, 2, 4, 8, 16, 32, 64], 3, key="plan-gpus", **_KEPT)
-    if entry and not model:
-        draw(*_planned(str(entry.path), runs.signature(entry.path), options))
-    else:
-        draw(*_planned(None, None, options))
+    options["gpus"] = count.selectbox("GPUs, at most", _COUNTS, _COUNTS.index(_GPUS), key="plan-gpus", **_KEPT)
+    run = (str(entry.path), runs.signature(entry.path)) if entry and not model else (None, None)
+    with st.spinner("Planning…"):
+        shown = _planned(*run, frozenset(options.items()))
+    draw(*shown)

@@ -11,6 +11,7 @@ from spdiag.dashboard.sections import timeline
 from spdiag.dashboard.sections.timeline import Span
 
 _WHOLE = "The whole run"
+_OWN = "A range of your own"
 _NARROWEST_MS = 0.001
 
 
@@ -50,16 +51,9 @@ def show() -> None:
     with st.container(horizontal=True, vertical_alignment="bottom"):
         chooser = st.container()
         window = state[window_key] = _stepped(state.get(window_key, whole), whole)
-    state[place_key] = next((name for name, span in places.items() if span == window), None)
-    chooser.selectbox(
-        "Zoom to, or drag across the chart",
-        list(places),
-        index=None,
-        required=True,
-        key=place_key,
-        on_change=chosen,
-        placeholder="A range of your own",
-    )
+    place = state[place_key] = next((name for name, span in places.items() if span == window), _OWN)
+    choices = [*places, _OWN] if place == _OWN else list(places)
+    chooser.selectbox("Zoom to, or drag across the chart", choices, key=place_key, on_change=chosen)
 
     def build() -> tuple[Chart, Block]:
         chart, caption = timeline.view(analysis, window)

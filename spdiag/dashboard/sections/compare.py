@@ -5,8 +5,7 @@ from itertools import accumulate
 import pandas as pd
 import plotly.graph_objects as go
 
-from spdiag.analyzers.diff.result import Change, Diff, Scaling
-from spdiag.analyzers.report import BUCKETS
+from spdiag.analyzers.diff.result import Change, Diff, Scaling, Side
 from spdiag.dashboard import blocks, text, theme
 from spdiag.dashboard.blocks import Block, Chart, Table
 from spdiag.dashboard.sections.charts import bar, bars, bucket_bars
@@ -55,31 +54,36 @@ def _scaling(scaling: Scaling) -> list[Block]:
     return [blocks.heading("Scaling", explanation), Table("scaling", rows)]
 
 
-def build(diff: Diff) -> list[Block]:
-    change = diff.change
+def _tile(name: str, side: Side, diff: Diff) -> tuple[str, str, str]:
     timed = "profiler off" if diff.evidence in ("unprofiled", "process") else "from the trace"
-    tiles = [
-        (
-            f"{name}, one {diff.timed}",
-            text.ms(side.ms),
-            f"{side.basis}, {timed}; {text.counted(side.ranks, 'rank')} on {side.device}",
-        )
-        for name, side in (("A", diff.a), ("B", diff.b))
-    ]
-    tiles.append(("B against A", f"{change.expected:+.1%}", f"{change.low:+.1%} to {change.high:+.1%}"))
-    tiles.append(("Verdict for B", diff.verdict.capitalize(), f"outputs {diff.outputs.status}" if diff.outputs else ""))
-    sides = pd.DataFrame([{f"{bucket}_ms": side.time_ms[bucket] for bucket in BUCKETS} for side in (diff.a, diff.b)])
+    where = f"; {text.counted(side.ranks, 'rank')} on {side.device}" if side.device else ""
+    return f"{name}, one {diff.timed}", text.ms(side.ms), f"{side.basis}, {timed}{where}"
+
+
+def _causes(diff: Diff) -> list[Block]:
+    sides = pd.DataFrame([side.time_ms for side in (diff.a, diff.b)]).add_suffix("_ms")
     causes = pd.DataFrame([(cause.summary, cause.ms) for cause in diff.causes], columns=["cause", "change_ms"])
-    shown: list[Block] = [blocks.note(diff.summary, "lead"), blocks.stats(tiles), blocks.aside(diff.reason)]
-    shown += [blocks.aside(diff.outputs.detail)] if diff.outputs else []
-    shown += [blocks.note(f"`{warning.id}` {warning.message}", "warn") for warning in diff.warnings]
-    shown += [
+    return [
         blocks.heading("From A to B", "The causes add up to the change in the mean rank's traced time."),
         Chart("waterfall", _waterfall(diff)),
         Table("causes", causes),
         blocks.heading("Time by bucket"),
         Chart("sides", bucket_bars(["A", "B"], sides)),
     ]
+
+
+def build(diff: Diff) -> list[Block]:
+    change = diff.change
+    tiles = [
+        _tile("A", diff.a, diff),
+        _tile("B", diff.b, diff),
+        ("B against A", f"{change.expected:+.1%}", f"{change.low:+.1%} to {change.high:+.1%}"),
+        ("Verdict for B", diff.verdict.capitalize(), f"outputs {diff.outputs.status}" if diff.outputs else ""),
+    ]
+    shown: list[Block] = [blocks.note(diff.summary, "lead"), blocks.stats(tiles), blocks.aside(diff.reason)]
+    shown += [blocks.aside(diff.outputs.detail)] if diff.outputs else []
+    shown += [blocks.note(f"`{warning.id}` {warning.message}", "warn") for warning in diff.warnings]
+    shown += _causes(diff) if diff.a.time_ms and diff.b.time_ms else []
     if diff.changes:
         rows = [(change.name, _amount(change, change.a), _amount(change, change.b)) for change in diff.changes]
         shown += [blocks.heading("Other changes"), Table("changes", pd.DataFrame(rows, columns=["what", "a", "b"]))]

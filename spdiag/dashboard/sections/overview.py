@@ -12,7 +12,7 @@ from spdiag.dashboard.sections.charts import bucket_bars
 
 _BASES = {"measured": "Measured", "emulated": "Emulated rank: no data moved", "shared-gpu": "Ranks shared one GPU"}
 _STRATEGIES = {"ulysses": "Ulysses", "ring": "Ring", "usp": "Ulysses × ring", "gather_kv": "Gather-KV", "dsp": "DSP"}
-_MOST_COLUMNS = 240
+_MOST_COLUMNS = 64
 
 
 def basis_chip(basis: str) -> str:
@@ -107,34 +107,40 @@ def _step_columns(steps: pd.DataFrame, unit: str) -> go.Figure:
     return theme.figure(traces, x, theme.axis("Time (ms)"), 280, barmode="stack", showlegend=False)
 
 
-def _periods(report: Report) -> list[Block]:
-    shown: list[Block] = []
-    steps = views.time_by_period({rank.rank: rank.steps for rank in report.ranks})
-    if len(steps) > len(report.ranks):
-        unit = "Repeat" if report.steps_inferred else "Step"
-        notes = [
-            "The trace marks no steps. These are repeats in its kernels: steps, model calls or layers."
-            if report.steps_inferred
-            else "",
-            "Each has a column for every rank." if len(report.ranks) > 1 else "",
-        ]
-        most = max(_MOST_COLUMNS // len(report.ranks), 1)
-        drawn = steps.groupby("rank").head(most)
-        notes.append(f"The first {most} are drawn; the table has them all." if len(drawn) < len(steps) else "")
-        shown += [
-            blocks.heading(f"Time by {unit.lower()}", " ".join(notes).strip()),
-            Chart("steps", _step_columns(drawn, unit)),
-        ]
-        shown.append(Table("time-by-step", steps, folded=True))
+def _steps(report: Report) -> list[Block]:
+    steps = drawn = views.time_by_period({rank.rank: rank.steps for rank in report.ranks})
+    if len(steps) <= len(report.ranks):
+        return []
+    unit, notes = "Step", []
+    if report.steps_inferred:
+        unit, notes = (
+            "Repeat",
+            ["The trace marks no steps. These are repeats in its kernels: steps, model calls or layers."],
+        )
+    if len(report.ranks) > 1 and len(steps) > _MOST_COLUMNS:
+        drawn = views.mean_by_name(steps).assign(rank="mean")
+        notes.append("Each is the mean over the ranks; the table has every rank.")
+    elif len(report.ranks) > 1:
+        notes.append("Each has a column for every rank.")
+    if len(drawn) > _MOST_COLUMNS:
+        notes.append(f"The first {_MOST_COLUMNS} are drawn.")
+    return [
+        blocks.heading(f"Time by {unit.lower()}", " ".join(notes)),
+        Chart("steps", _step_columns(drawn.head(_MOST_COLUMNS), unit)),
+        Table("time-by-step", steps, folded=True),
+    ]
+
+
+def _stages(report: Report) -> list[Block]:
     stages = views.time_by_period({rank.rank: rank.stages for rank in report.ranks})
-    if stages["name"].nunique() > 1:
-        mean = views.mean_by_name(stages)
-        shown += [
-            blocks.heading("Time by stage", "The mean over the ranks."),
-            Chart("stages", bucket_bars(mean["name"], mean)),
-        ]
-        shown.append(Table("time-by-stage", stages, folded=True))
-    return shown
+    if stages["name"].nunique() < 2:
+        return []
+    mean = views.mean_by_name(stages)
+    return [
+        blocks.heading("Time by stage", "The mean over the ranks."),
+        Chart("stages", bucket_bars(mean["name"], mean)),
+        Table("time-by-stage", stages, folded=True),
+    ]
 
 
 def build(analysis: Analysis) -> list[Block]:
@@ -150,7 +156,8 @@ def build(analysis: Analysis) -> list[Block]:
         *(finding_cards(report) or [blocks.note("None of the known problems shows in this run.", "empty")]),
         *([blocks.heading("Warnings about the trace")] if report.warnings else []),
         *(blocks.note(f"`{warning.id}` {warning.message}", "warn") for warning in report.warnings),
-        *_periods(report),
+        *_steps(report),
+        *_stages(report),
         blocks.heading("Kernels by time", "Hover over a name to see all of it."),
         Table("kernels", views.kernels(analysis.timelines)),
     ]

@@ -19,12 +19,12 @@ from spdiag.traces.tables import Floats, Ints
 Span = tuple[float, float]
 
 MOST_EVENTS = 1200  # beyond this many in view, events give way to slices
-_ALL_SLICES = 2400  # over all ranks
-_MOST_STEP_LINES = 60
+_ALL_SLICES = 1600  # over all ranks
+_ALL_MARKS = 160
+_MOST_STEP_LINES = 30
 _HALF_LANE = 0.4
 _STRIP = 0.12
 _CRITICAL = "critical"
-_CLEAR = "rgba(0,0,0,0)"
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,15 @@ def _outline(left: Floats, right: Floats, bottom: Any, top: Any) -> Floats:
     y = np.column_stack([bottom, top, top, bottom]).ravel()
     back = np.column_stack([x[::-1], np.repeat(bottom, 4)[::-1]])
     path = np.concatenate([np.column_stack([x, y]), back])
-    return np.concatenate([path, [[np.nan, np.nan]]])
+    path[:, 1] = path[:, 1].round(3)
+    return np.concatenate([_corners(_corners(path)), [[np.nan, np.nan]]])
+
+
+def _corners(path: Floats) -> Floats:
+    """Only the points at which the path turns, which is all that the browser needs to be sent."""
+    path = path[np.append(True, np.diff(path, axis=0).any(axis=1))]
+    straight = ((path[1:-1] == path[:-2]) & (path[1:-1] == path[2:])).any(axis=1)
+    return np.delete(path, 1 + np.flatnonzero(straight), axis=0)
 
 
 def _areas(paths: dict[str, list[Floats]]) -> list[theme.Trace]:
@@ -93,14 +101,14 @@ def _sliced(rows: list[_Row], analysis: Analysis, window: Span) -> list[theme.Tr
         if len(some := np.flatnonzero(found.critical > 0.002)):
             reach = row.strip + _STRIP * found.critical[some]
             paths[_CRITICAL].append(_outline(edges[some], edges[some + 1], row.strip, reach))
-    unseen = {
-        "type": "heatmap",
-        "x": edges,
-        "y": list(hover),
-        "z": np.zeros((len(hover), len(edges) - 1), np.int8),
-        "text": list(hover.values()),
-        "colorscale": [[0, _CLEAR], [1, _CLEAR]],
-        "showscale": False,
+    unseen = {  # a line through every slice, there to be hovered over
+        "type": "scatter",
+        "mode": "lines",
+        "x": np.tile((edges[:-1] + edges[1:]) / 2, len(hover)),
+        "y": np.repeat(list(hover), len(edges) - 1).astype(np.float32),
+        "text": [words for lane in hover.values() for words in lane],
+        "line": {"width": 0, "color": theme.NEUTRAL},
+        "showlegend": False,
         "hovertemplate": "%{x:,.3f} ms%{text}<extra></extra>",
     }
     return [unseen, *_areas(paths)]
@@ -144,7 +152,7 @@ def _hover_name(kernel: str) -> str:
 def _sync_marks(rows: list[_Row], window: Span) -> theme.Trace:
     marks = []
     for row in rows:
-        for end, count, idle in lanes.sync_marks(row.timeline, window):
+        for end, count, idle in lanes.sync_marks(row.timeline, window, max(_ALL_MARKS // len(rows), 10)):
             words = f"{text.counted(count, 'host sync')}, then {text.ms(idle)} idle"
             marks.append((end, row.compute - _HALF_LANE - 0.1, words))
     x, y, hover = zip(*marks, strict=True) if marks else ((), (), ())
@@ -188,7 +196,17 @@ def _figure(analysis: Analysis, window: Span, seen: list[Ints] | None) -> go.Fig
     x = theme.axis("Time from the start of the run (ms)", range=window, fixedrange=False, exponentformat="none")
     height = 150 + len(ticks) * (110 if len(ticks) == 1 else 70 if len(ticks) <= 4 else 38)
     shapes = _step_lines(analysis.report, window)
-    return theme.figure(traces, x, y, height, barmode="overlay", shapes=shapes, showlegend=True, selectdirection="h")
+    return theme.figure(
+        traces,
+        x,
+        y,
+        height,
+        barmode="overlay",
+        shapes=shapes,
+        showlegend=True,
+        selectdirection="h",
+        hoverdistance=20 if seen else 45,
+    )
 
 
 def view(analysis: Analysis, window: Span) -> tuple[Chart, Block]:
@@ -200,7 +218,7 @@ def view(analysis: Analysis, window: Span) -> tuple[Chart, Block]:
         if count <= MOST_EVENTS
         else "They are summed into slices, where a colour's height is its share of the slice."
     )
-    caption = f"{text.counted(count, 'event')} in view. {detail} Blank is idle, and dotted lines divide the steps."
+    caption = f"{text.counted(count, 'event')} in view. {detail} Blank is idle, close syncs share a mark, and dotted lines divide steps."
     return Chart("timeline", _figure(analysis, window, seen if count <= MOST_EVENTS else None)), blocks.aside(caption)
 
 
