@@ -47,7 +47,7 @@ def compare_files(base: Checkout, head: Checkout, old: Sequence[Snapshot], new: 
     before, after = _steady(old), _steady(new)
     names = sorted(before.keys() & after.keys())
     if not names:
-        return Outputs("not-compared", "neither standard output nor any file is written alike in every run of a side")
+        return Outputs("not-compared", "the command leaves no output that is the same in every run of a side")
     changed = [name for name in names if before[name] != after[name]]
     if not changed:
         return Outputs("identical", _listed(names))

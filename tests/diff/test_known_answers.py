@@ -89,6 +89,17 @@ def test_more_work_in_each_step_is_not_mistaken_for_more_steps(tmp_path):
     assert "from 6 to 12 calls" in result.causes[0].summary
 
 
+def test_the_same_work_in_twice_as_many_calls_is_no_win(tmp_path):
+    halves = replace(MATMUL, ms=4.0, dims=([2048, 1024], [1024, 1024])), replace(GELU, ms=1.0, dims=([2048, 1024],))
+    result = diff(write_run(tmp_path / "a", marked=False), write_run(tmp_path / "b", halves, steps=12, marked=False))
+    assert (result.verdict, result.per) == ("same", "run")
+
+
+def test_a_single_unmarked_step_is_no_win(tmp_path):
+    result = diff(write_run(tmp_path / "a", marked=False), write_run(tmp_path / "b", steps=1, marked=False))
+    assert (result.verdict, result.per) == ("same", "step")
+
+
 def test_unprofiled_timings_outrank_the_trace(tmp_path):
     a = write_run(tmp_path / "a", step_ms=[12.0, 12.1, 11.9])
     result = diff(a, write_run(tmp_path / "b", step_ms=[10.0, 10.1, 9.9]))

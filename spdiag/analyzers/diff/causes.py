@@ -106,10 +106,11 @@ def _describe(kind: str, pair: Pair, name: str) -> tuple[str, str]:
     if kind == "retimed":
         return f"{name}: same calls", f"{name}: the same calls took {'more' if pair.ms > 0 else 'less'} time"
     if not pair.a:
-        return f"{name}: added", f"{name}: {calls_b} new calls of {_roles(pair.b)}"
+        return f"{name}: added", f"{name}: added {_calls(calls_b)} of {_roles(pair.b)}"
     if not pair.b:
-        return f"{name}: removed", f"{name}: {calls_a} calls of {_roles(pair.a)} are gone"
-    return f"{name}: replaced", f"{name}: {calls_a} calls of {_roles(pair.a)} became {calls_b} of {_roles(pair.b)}"
+        return f"{name}: removed", f"{name}: removed {_calls(calls_a)} of {_roles(pair.a)}"
+    old, new = f"{_calls(calls_a)} of {_roles(pair.a)}", f"{calls_b} of {_roles(pair.b)}"
+    return f"{name}: replaced", f"{name}: {old} became {new}"
 
 
 def _communication(a: Ledger, b: Ledger, bucket: str) -> Iterator[Cause]:
@@ -118,7 +119,7 @@ def _communication(a: Ledger, b: Ledger, bucket: str) -> Iterator[Cause]:
     transfer = b.time_ms[bucket] - a.time_ms[bucket] - waiting
     calls_a, calls_b = (count(sum(each.calls for each in side.traffic_in(bucket))) for side in (a, b))
     if "0" in (calls_a, calls_b):
-        summary = f"{name}: {calls_b} new calls" if calls_a == "0" else f"{name}: all {calls_a} calls are gone"
+        summary = f"{name}: added {_calls(calls_b)}" if calls_a == "0" else f"{name}: removed {_calls(calls_a)}"
         yield Cause(name, summary, bucket, waiting + transfer)
         return
     calls = f" in {calls_b} calls, not {calls_a}" if calls_a != calls_b else ""
@@ -145,6 +146,10 @@ def _idle(a: Ledger, b: Ledger) -> Iterator[Cause]:
 def count(value: float) -> str:
     """A mean over ranks or steps need not be whole."""
     return f"{value:,.1f}".removesuffix(".0")
+
+
+def _calls(number: str) -> str:
+    return "1 call" if number == "1" else f"{number} calls"
 
 
 def _more(ms: float) -> str:

@@ -13,6 +13,7 @@ _CAVEATS = {
     "different-gpu": "other hardware",
     "different-shapes": "other shapes",
     "different-work": "unequal amounts of work",
+    "steps-inferred": "steps are inferred and their counts differ",
     "emulated": "emulated",
     "shared-gpu": "shared GPU",
 }

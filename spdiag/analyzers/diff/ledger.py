@@ -8,6 +8,7 @@ import numpy as np
 
 from spdiag.analyzers.analysis import Analysis
 from spdiag.analyzers.diff.steps import Extent, count_calls
+from spdiag.analyzers.hosttree import take
 from spdiag.analyzers.report import BUCKETS, COMM_BUCKETS, AttentionShape, RankReport
 from spdiag.analyzers.timeline import Bucket, Timeline
 from spdiag.traces.tables import Mask
@@ -114,9 +115,9 @@ def _add_work(ledger: Ledger, timeline: Timeline, chosen: Mask, shapes: bool, we
                 weight, call.ns / 1e6 * weight
             )
 
-    # Appending -1 lets the row -1, "no operator", look up "none".
-    operator = np.append(trace.host.name, -1)[work.operator[rest]]
-    inputs = np.append(trace.host.inputs, -1)[work.operator[rest]]
+    # On a CPU, `work.operator` is whichever inner operator took longest, which varies from run to run.
+    rows = (work.operator if work.on_device else work.host)[rest]
+    operator, inputs = take(trace.host.name, rows), take(trace.host.inputs, rows)
     columns = np.stack([work.bucket[rest], operator, inputs, work.name[rest]], axis=1)
     kinds, group, calls = np.unique(columns, axis=0, return_inverse=True, return_counts=True)
     ns = np.bincount(group.ravel(), work.duration[rest], len(kinds))

@@ -1,6 +1,8 @@
 """Decide which stretch of each trace to compare, so that like meets like."""
 
 import math
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,6 +12,8 @@ from spdiag.analyzers.analysis import Analysis
 from spdiag.analyzers.report import Notice, Period
 from spdiag.analyzers.timeline import Bucket
 from spdiag.traces.tables import Ints
+
+_PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm")
 
 
 @dataclass(frozen=True)
@@ -40,16 +44,17 @@ def align(a: Analysis, b: Analysis) -> Alignment:
 
     # An inferred step may be a model call or a layer, and not the same one on both sides. The number of
     # attention calls and matrix products says how much more often B ran the model.
-    ratios = [y / x for x, y in zip(_landmarks(a), _landmarks(b), strict=True) if x and y]
-    if not ratios or any(_near(ratio, 1.0, 0.02) for ratio in ratios):
-        return Alignment()
+    ratios, arithmetic = _ratios(_landmarks(a), _landmarks(b)), _ratios(_flops(a), _flops(b))
+    if not ratios or any(_near(ratio, 1.0, 0.02) for ratio in ratios + arithmetic):
+        return Alignment()  # the same work, if perhaps in more and smaller calls
     totals = f"as a whole, the traces last {a.report.wall_ms:,.1f} and {b.report.wall_ms:,.1f} ms"
     if steps_a and steps_b and steps_a != steps_b and all(_near(ratio, steps_b / steps_a) for ratio in ratios):
         return _per_step(a, b, _inferred(steps_a, steps_b, totals))
-    if (steps_a or steps_b) and len(ratios) > 1 and _near(*ratios):
+    confirmed = arithmetic or (len(ratios) > 1 and steps_a != steps_b)
+    if (steps_a or steps_b) and confirmed and all(_near(ratio, ratios[0]) for ratio in ratios + arithmetic):
         from_a = steps_a and not _marked(b)
         units_a, units_b = (steps_a, steps_a * ratios[0]) if from_a else (steps_b / ratios[0], steps_b)
-        if min(units_a, units_b) >= 1:
+        if min(units_a, units_b) > 0.9:
             return Alignment("step", Extent(units_a), Extent(units_b), _inferred(units_a, units_b, totals))
     if not steps_a or not steps_b or steps_a != steps_b:
         message = (
@@ -73,6 +78,22 @@ def _landmarks(side: Analysis) -> tuple[int, int]:
     """Calls, not kernels: one product may take several kernels. A graph replay has only kernels to count."""
     timeline = side.timelines[0]
     return len(timeline.attention), count_calls(timeline.work.operator[timeline.work.bucket == Bucket.MATMUL])
+
+
+def _flops(side: Analysis) -> tuple[float, float]:
+    """Of attention and of matrix products, over all ranks. Zero without shapes."""
+    trace, ranks = side.timelines[0].trace, max(side.report.parallel.world_size, len(side.timelines))
+    products = np.isin(trace.host.name, [index for index, name in enumerate(trace.names) if name in _PRODUCTS])
+    matmul = 0.0
+    for index, calls in Counter(trace.host.inputs[products].tolist()).items():
+        matrices = [dims for dims in trace.inputs[index].dims if len(dims) > 1] if index >= 0 else []
+        if len(matrices) > 1:
+            matmul += 2.0 * calls * math.prod(matrices[-2]) * matrices[-1][-1]
+    return ranks * sum(call.shape.flops for call in side.timelines[0].attention if call.shape), ranks * matmul
+
+
+def _ratios(a: Sequence[float], b: Sequence[float]) -> list[float]:
+    return [y / x for x, y in zip(a, b, strict=True) if x and y]
 
 
 def _near(x: float, y: float, tolerance: float = 0.1) -> bool:

@@ -76,7 +76,7 @@ def judge_processes(a_ms: Sequence[float], b_ms: Sequence[float]) -> Judgement:
 
 def enqueue_only(a: Analysis, b: Analysis, alignment: Alignment, judgement: Judgement) -> str:
     """A sentence for the case in which the host got through its launches sooner and the device did not."""
-    if not (a.timelines[0].work.on_device and b.timelines[0].work.on_device):
+    if judgement.verdict == "slower" or not (a.timelines[0].work.on_device and b.timelines[0].work.on_device):
         return ""
     timed = [side.run.manifest.enqueue_ms if side.run.manifest else [] for side in (a, b)]
     if all(timed):
