@@ -133,11 +133,15 @@ def main() -> int:
 
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
+        # Both start from compiled bytecode, as an installed package does, even where a checkout writes none.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ["PYTHONPYCACHEPREFIX"] = str(root / "bytecode")
         with ProcessPoolExecutor(
             1
         ) as helper:  # a child's peak memory starts from its parent's, so this one stays small
             json_mb = helper.submit(write_inputs, trace, root).result() / MB
         print(f"{trace.name}: {json_mb:.0f} MB of JSON; {len(os.sched_getaffinity(0))} cores", flush=True)
+        compare("Warm-up", root / "one", 1)
         one, hta_one = compare("One rank", root / "one", options.repeats)
         long, hta_long = compare("Ten times", root / "long", options.repeats)
         ranks, _ = compare("8 ranks", root / "ranks", options.repeats)

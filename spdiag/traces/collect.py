@@ -1,9 +1,8 @@
 """Turn batches of events into columns of numbers, keeping each distinct name, shape and collective once."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Iterable
 from itertools import count
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -92,15 +91,12 @@ class Collector:
 
     def _add_host(self, kind: HostKind, spans: list[Event]) -> None:
         spans, columns = self._common(spans)
-        if kind == HostKind.OVERHEAD:
-            columns["thread"] = self.threads[OVERHEAD_THREAD]
-        else:
-            columns["thread"] = _number(self.threads, attrgetter("pid", "tid"), spans)
+        columns["thread"] = self.threads[OVERHEAD_THREAD] if kind == HostKind.OVERHEAD else self._threads(spans)
         if kind == HostKind.RUNTIME:
-            columns["id"] = [whole(span.args.correlation) for span in spans]
+            columns["id"] = _ids([span.args.correlation for span in spans])
         elif kind in (HostKind.OPERATOR, HostKind.ANNOTATION):
             args = [span.args for span in spans]
-            columns["id"] = [whole(a.external_id) for a in args]
+            columns["id"] = _ids([a.external_id for a in args])
             columns["inputs"] = [self._inputs(a) if a.dims or a.old_dims or a.types else -1 for a in args]
             columns["comm"] = [self._comm(a) if a.collective else -1 for a in args]
         self.host.append(len(spans), kind=kind, **columns)
@@ -111,7 +107,7 @@ class Collector:
         self.device.append(
             len(spans),
             kind=kind,
-            id=[whole(a.correlation) for a in args],
+            id=_ids([a.correlation for a in args]),
             device=[_stated_or_lane(span.args.device, span.pid) for span in spans],
             stream=[_stated_or_lane(span.args.stream, span.tid) for span in spans],
             bytes=0 if kind == DeviceKind.KERNEL else [whole(a.bytes, 0) for a in args],
@@ -130,8 +126,8 @@ class Collector:
         )
 
     def _common(self, spans: list[Event]) -> tuple[list[Event], dict[str, Any]]:
-        start = np.array([span.ts for span in spans])
-        length = np.array([span.dur for span in spans])
+        start = np.fromiter([span.ts for span in spans], np.float64, len(spans))
+        length = np.fromiter([span.dur for span in spans], np.float64, len(spans))
         usable = (np.abs(start) < _LATEST) & (length < _LONGEST)
         if not usable.all():
             self.dropped += int((~usable).sum())
@@ -139,7 +135,14 @@ class Collector:
         self.spans += len(spans)
         begin = _nanoseconds(start)
         end = begin + _nanoseconds(np.maximum(length, 0))
-        return spans, {"start": begin, "end": end, "name": _number(self.names, attrgetter("name"), spans)}
+        names = self.names
+        return spans, {"start": begin, "end": end, "name": [names[span.name] for span in spans]}
+
+    def _threads(self, spans: list[Event]) -> list[int] | int:
+        pids, tids = [span.pid for span in spans], [span.tid for span in spans]
+        if spans and pids.count(pids[0]) == tids.count(tids[0]) == len(spans):
+            return self.threads[pids[0], tids[0]]
+        return [self.threads[thread] for thread in zip(pids, tids, strict=True)]
 
     def _inputs(self, args: Args) -> int:
         return self.inputs[b"\0".join((args.dims or args.old_dims, args.types, args.strides, args.values))]
@@ -162,8 +165,10 @@ class Collector:
         return self.comms[record]
 
 
-def _number(numbering: defaultdict[Any, int], key: Callable[[Event], Hashable], spans: list[Event]) -> Iterable[int]:
-    return map(numbering.__getitem__, map(key, spans))
+def _ids(values: list[Any]) -> list[int]:
+    if set(map(type, values)) == {int} and min(values) >= 0 and max(values) < 1 << 63:
+        return values
+    return [whole(value) for value in values]
 
 
 def _nanoseconds(microseconds: Floats) -> Ints:

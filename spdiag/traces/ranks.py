@@ -38,7 +38,7 @@ def as_one_run(recordings: list[Recording], named_one_by_one: bool, notes: list[
             continue
         if _is_unpacked_copy(first, trace):
             notes.append(f"Passed over {trace.source}, a copy of {first.source}")
-        elif recording.states_rank:
+        elif recording.states_rank or _RANK_IN_NAME[0].search(PurePath(trace.source).name):
             raise SpdiagError(f"{first.source} and {trace.source} are two recordings of rank {trace.rank}. {_APART}")
         else:
             raise SpdiagError(

@@ -2,7 +2,7 @@
 
     python tests/fuzz/fuzz_reader.py -max_total_time=300
 
-Any input must give consistent tables or a SpdiagError, and the lenient parser must agree with msgspec on valid JSON.
+Any input must give consistent tables or a SpdiagError, and the lenient parser must keep every key of valid JSON.
 Options go to libFuzzer; name a file that it saved to run that input again.
 """
 
