@@ -23,7 +23,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import psutil
+import psutil  # type: ignore[import-untyped]
 from isal import igzip
 
 MB = 1 << 20
@@ -54,7 +54,7 @@ def later_copy(event: dict[str, Any], copy: int, period: float) -> dict[str, Any
     args = event.get("args", {})
     ids = {key: args[key] + offset for key in ID_KEYS if isinstance(args.get(key), int) and args[key] > 0}
     name = re.sub(r"(?<=^ProfilerStep#)\d+", lambda step: str(int(step[0]) + 1000 * copy), event.get("name", ""))
-    moved = event | {"name": name, "ts": round(event["ts"] + copy * period, 3)}
+    moved: dict[str, Any] = event | {"name": name, "ts": round(event["ts"] + copy * period, 3)}
     if ids:
         moved["args"] = args | ids
     if isinstance(event.get("id"), int):
