@@ -16,7 +16,7 @@ import msgspec
 from spdiag.errors import ProgramError, SpdiagError
 from spdiag.fixes.program_advice import PATCHED, lasting_change, never_hit, without_patch
 from spdiag.fixes.trial import Skipped, Trial
-from spdiag.fixes.verdicts import TOLERANCES
+from spdiag.fixes.verdicts import tolerance
 from spdiag.profiler.agent.messages import CHECKED_STEPS, Plan
 from spdiag.profiler.program import KEPT_VARIABLES, has_loop, profile_program
 from spdiag.profiler.program_launch import Launch, Program, launch
@@ -81,7 +81,7 @@ class ProgramTarget:
             if not self.sites[fix]:
                 return Skipped(never_hit(fix, next((use.obstacle for use in uses if use.obstacle), "")))
             trial = self._compared(right, first)
-            if isinstance(trial, Skipped) or trial.difference > max(self._tolerance, 3 * trial.noise):
+            if isinstance(trial, Skipped) or trial.difference > tolerance(trial):
                 return trial
             return self._timed_alone(trial, kept, fix) if shared else self._timed(trial, kept, fix, [first])
         except ProgramError as error:
@@ -120,10 +120,6 @@ class ProgramTarget:
     def _checked_steps(self) -> int:
         return min(CHECKED_STEPS, self.recorded.steps - 1)
 
-    @property
-    def _tolerance(self) -> float:
-        return TOLERANCES.get(self.recorded.dtype, TOLERANCES["bfloat16"])
-
     def _launch(self, kept: Sequence[str], fix: str | None, sides: str, **options: Any) -> Launch:
         folder, recorded = self.scratch / str(next(self.launches)), self.recorded
         plan = Plan(str(folder), recorded.denoiser, recorded.parameters, recorded.calls_per_step)
@@ -149,13 +145,13 @@ class ProgramTarget:
         error = _difference(right, fixed)
         if error is None:
             return Skipped("The denoiser returns no floating-point tensor, so its output cannot be checked.")
-        noise = (_difference(right, self._baseline(1)) or 0.0) if error > self._tolerance else 0.0
+        noise = (_difference(right, self._baseline(1)) or 0.0) if error > tolerance(trial) else 0.0
         if noise > _MOST_NOISE:
             cause = "has NaNs" if math.isinf(noise) else f"differs by {noise:.2g} between launches"
             return Skipped(
                 f"Even without the fix the output {cause}, so it cannot be checked; give the program a seed."
             )
-        return replace(trial, difference=error, noise=noise)
+        return replace(trial, difference=error, noise=noise, identical=error == 0)
 
     def _sides(self, start: str) -> str:
         """Go on from `start` in the order B A A B B A ..., with a step to settle after each switch."""

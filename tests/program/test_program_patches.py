@@ -91,6 +91,9 @@ def test_a_direct_call_keeps_the_shape_of_its_log_sum_exp(efficient_on_cpu, devi
     with patched(fix) as use:
         out, lse = EFFICIENT(q, k, v, None, True)[:2]
         assert EFFICIENT(q, k, v, None, False)[1].numel() == 0
+        wide = [part.float() if device == "cuda" else part[..., :60] for part in (q, k, v)]  # for the old kernel alone
+        untouched = EFFICIENT(*wide, None, True)[0]
+    assert torch.equal(untouched, EFFICIENT(*wide, None, True)[0])
     assert __file__ in use.sites["efficient"]
     assert (lse.shape, out.stride()[1:]) == (before[1].shape, before[0].stride()[1:])
     assert_close(out, exact(q, k, v)[0])
