@@ -9,10 +9,9 @@ from statistics import median
 
 from spdiag.analyzers.analysis import Analysis
 from spdiag.analyzers.diff import Diff, compare
-from spdiag.analyzers.diff.comparison import require_work
-from spdiag.analyzers.diff.result import Side
+from spdiag.analyzers.diff.comparison import require_work, verdict_only
 from spdiag.analyzers.diff.verdict import judge_processes, judge_repeats
-from spdiag.analyzers.report import BUCKETS, Notice
+from spdiag.analyzers.report import Notice
 from spdiag.errors import ProgramError, SpdiagError
 from spdiag.profiler import branches_command, branches_outputs
 from spdiag.profiler.branches_command import Command, is_spdiag_profile
@@ -167,17 +166,4 @@ def _analysis(side: _Branch) -> Analysis | None:
 def _without_traces(a: _Branch, b: _Branch) -> Diff:
     judgement = judge_processes(a.process_ms, b.process_ms) if a.process_ms else judge_repeats(a.step_ms, b.step_ms)
     why = f"There are no causes, for want of a trace: {a.unrecorded or b.unrecorded}."
-    return Diff(
-        verdict=judgement.verdict,
-        change=judgement.change,
-        summary=judgement.summary,
-        reason=judgement.reason,
-        evidence=judgement.evidence,
-        timed=judgement.timed,
-        per="run",
-        a=Side("", "", 1, "measured", 0, 0, judgement.a_ms, 0.0, {}),
-        b=Side("", "", 1, "measured", 0, 0, judgement.b_ms, 0.0, {}),
-        time_ms=dict.fromkeys(BUCKETS, 0.0),
-        causes=[],
-        warnings=[Notice("no-trace", why)],
-    )
+    return replace(verdict_only(judgement), warnings=[Notice("no-trace", why)])

@@ -1,6 +1,7 @@
 """Put a comparison together from two analyses."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from spdiag.analyzers.analysis import Analysis
@@ -53,13 +54,10 @@ def compare(a: Analysis, b: Analysis, judgement: Judgement | None = None) -> Dif
     elif ranks_of(a) > ranks_of(b):
         scaling = itemise(new, ranks_of(b), old, ranks_of(a))
 
-    return Diff(
-        verdict=judgement.verdict,
-        change=judgement.change,
-        summary=" ".join(filter(None, [judgement.summary, enqueue_only(a, b, alignment, judgement), caveat(warnings)])),
-        reason=judgement.reason,
-        evidence=judgement.evidence,
-        timed=judgement.timed,
+    remarks = [judgement.summary, enqueue_only(a, b, alignment, judgement), caveat(warnings)]
+    return replace(
+        verdict_only(judgement),
+        summary=" ".join(filter(None, remarks)),
         per=alignment.per,
         a=_side(a, old, judgement.a_ms),
         b=_side(b, new, judgement.b_ms),
@@ -71,6 +69,13 @@ def compare(a: Analysis, b: Analysis, judgement: Judgement | None = None) -> Dif
         scaling=scaling,
         warnings=warnings,
     )
+
+
+def verdict_only(judgement: Judgement) -> Diff:
+    """All that can be said without traces."""
+    a, b = (Side("", "", 1, "measured", 0, 1, ms, 0.0, {}) for ms in (judgement.a_ms, judgement.b_ms))
+    headline = (judgement.verdict, judgement.change, judgement.summary, judgement.reason)
+    return Diff(*headline, judgement.evidence, judgement.timed, "run", a, b, dict.fromkeys(BUCKETS, 0.0), causes=[])
 
 
 def require_work(side: Analysis) -> None:

@@ -118,7 +118,10 @@ def _from_repeats(
 
 
 def _from_traces(a: Analysis, b: Analysis, alignment: Alignment) -> Judgement:
-    old, new = _traced(a, alignment.a), _traced(b, alignment.b)
+    old, new = (
+        _traced(side, extent if alignment.per == "step" else None)
+        for side, extent in ((a, alignment.a), (b, alignment.b))
+    )
     if not unlike_settings(a, b):
         # The profiler's cost for each event is unknown, but it is the same on both sides.
         others = [new.low / old.low, new.high / old.high]
@@ -155,13 +158,15 @@ def _units(extent: Extent) -> float:
     return extent.units + (2 if extent.inner else 0)
 
 
-def _traced(side: Analysis, extent: Extent) -> Range:
-    """The time for one unit, from as recorded down to the least that it could be without the profiler."""
+def _traced(side: Analysis, extent: Extent | None = None) -> Range:
+    """The time for the run or, given `extent`, for a step: from as recorded down to its least without the profiler."""
     report = side.report
-    if extent.inner:
+    if extent is None:
+        ms = report.wall_ms
+    elif extent.inner:
         ms = max(sum(step.span_ms for step in extent.periods(rank.steps)) for rank in report.ranks) / extent.units
-    else:
-        ms = report.wall_ms / extent.units
+    else:  # without the wait for the first kernel, which weighs more on fewer steps
+        ms = max(rank.span_ms for rank in report.ranks) / extent.units
     if report.replay is None or report.replay.unprofiled_ms.low <= 0:
         return Range(ms, ms, ms)
     free = report.replay.unprofiled_ms
@@ -188,7 +193,7 @@ def _host_share(side: Analysis, unprofiled: bool) -> float:
     manifest = side.run.manifest
     if unprofiled and manifest and manifest.recorded_steps and not manifest.whole:
         return 1 - busy_ms / (manifest.recorded_steps * median(unprofiled_samples(side)))
-    return 1 - busy_ms / _traced(side, Extent()).expected
+    return 1 - busy_ms / _traced(side).expected
 
 
 def _fingerprint(side: Analysis) -> object:
