@@ -46,7 +46,7 @@ class Analysis:
         findings = sorted((self._finding(diagnosis) for diagnosis in diagnoses), key=_importance)
         self.report = replace(
             context.report,
-            verdict=_verdict(context.report, findings),
+            verdict=_verdict(context, findings),
             findings=findings,
             warnings=find_warnings(context, replayed),
             replay=replayed,
@@ -94,7 +94,7 @@ class Analysis:
 
 def _replay(context: Context) -> Replay | None:
     report, manifest = context.report, context.run.manifest
-    if report.wall_ms <= 0:
+    if report.wall_ms <= 0 or context.is_mixed:
         return None
     unprofiled = None
     if manifest and manifest.step_ms and manifest.recorded_steps and not manifest.whole:
@@ -110,7 +110,10 @@ def _importance(finding: Finding) -> tuple[bool, float]:
     return not finding.correctness, -best.expected if best else np.inf
 
 
-def _verdict(report: Report, findings: list[Finding]) -> str:
+def _verdict(context: Context, findings: list[Finding]) -> str:
+    report = context.report
+    if context.is_mixed:
+        return "Only some ranks have GPU events, so the run is attributed but not diagnosed."
     if report.wall_ms <= 0:
         return "The trace holds no work to analyse."
     if top := next((finding for finding in findings if finding.worth_fixing), None):

@@ -66,6 +66,11 @@ class Context:
     def timelines(self) -> list[Timeline]:
         return [rank.timeline for rank in self.ranks]
 
+    @property
+    def is_mixed(self) -> bool:
+        """Some ranks have device events and others none, as when one trace was cut off early."""
+        return len({rank.timeline.work.on_device for rank in self.ranks}) > 1
+
     def share(self, ns: float) -> float:
         """Of the wall time, for nanoseconds summed over the ranks."""
         return ns / 1e6 / len(self.ranks) / self.report.wall_ms if self.report.wall_ms else 0.0

@@ -37,7 +37,14 @@ def _about_files(context: Context) -> Iterator[Notice]:
 
 def _about_contents(context: Context) -> Iterator[Notice]:
     timelines, manifest = context.timelines, context.run.manifest
-    if not all(timeline.work.on_device for timeline in timelines):
+    if context.is_mixed:
+        without = _ranks([timeline.rank for timeline in timelines if not timeline.work.on_device])
+        yield Notice(
+            "no-device-events",
+            f"No GPU events for {without}, whose times are those of host operators. The ranks cannot be replayed "
+            "together, so nothing is diagnosed; analyse the complete traces alone.",
+        )
+    elif not timelines[0].work.on_device:
         on_cpu = manifest is not None and set(manifest.devices) == {"cpu"}
         advice = "" if on_cpu else " If a GPU was used, record with ProfilerActivity.CUDA."
         yield Notice("no-device-events", f"No GPU events: times are those of host operators.{advice}")

@@ -223,3 +223,11 @@ def test_padding(tmp_path, keys, mask, wrong):
 def test_the_findings_page_is_current():
     generator = runpy.run_path(str(ROOT / "docs" / "generate_findings.py"))
     assert generator["PAGE"].read_text(encoding="utf-8") == generator["render"](), "run `make docs`"
+
+
+def test_nothing_is_priced_when_one_rank_lacks_its_kernels(tmp_path):
+    cluster = ulysses(backend="efficient")
+    cluster.ranks[0].events = [event for event in cluster.ranks[0].events if event["cat"] != "kernel"]
+    report = cluster.analyse(tmp_path).report
+    assert report.findings == []
+    assert "rank 0" in next(warning.message for warning in report.warnings if warning.id == "no-device-events")
