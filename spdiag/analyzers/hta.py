@@ -36,7 +36,7 @@ DEFINITIONS = {
         "HTA rounds every event inwards to whole microseconds, which moves up to 2 µs a kernel from compute to idle. "
         "It counts a memset as non-compute, knows communication by NCCL's kernel names alone, and drops kernels that "
         "were not launched within a profiler step. By default it also drops the last step; here it keeps it. "
-        "In a trace with `cuda_sync` events, it takes their waits for work, which widens its span and its non-compute."
+        "In a trace with `cuda_sync` events, it takes their waits for work, which can widen its span."
     ),
     "Overlap": "Both give the share of communication time that has a compute kernel beside it.",
     "Idle time": (

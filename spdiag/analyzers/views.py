@@ -24,9 +24,9 @@ def _largest_first(table: pd.DataFrame, column: str = "ms") -> pd.DataFrame:
 
 
 def mean_share(report: Report, *buckets: str) -> float:
-    """These buckets' share of all ranks' time."""
-    span = sum(rank.span_ms for rank in report.ranks)
-    return sum(rank.time_ms[bucket] for rank in report.ranks for bucket in buckets) / span if span else 0.0
+    """These buckets' share of the wall time on the mean rank, as the findings state it."""
+    whole = report.wall_ms * len(report.ranks)
+    return sum(rank.time_ms[bucket] for rank in report.ranks for bucket in buckets) / whole if whole else 0.0
 
 
 def time_by_rank(report: Report) -> pd.DataFrame:

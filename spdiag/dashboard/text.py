@@ -5,11 +5,11 @@ import re
 import textwrap
 
 from spdiag.analyzers.report import Range
+from spdiag.specs.kernels import short_kernel_name
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_WRAPPERS = re.compile(r"^void |\(anonymous namespace\)::|^std::enable_if<.*?>::type ")
-_PAYLOAD = re.compile(r"\w+(?:Functor|_functor|_kernel_cuda|_kernel_impl|CUDAKernelImpl|Ops)\w*")
-_GENERIC = ("BinaryFunctor", "AUnaryFunctor", "BUnaryFunctor")
+_GENERIC = re.compile(r"elementwise_kernel|^reduce_kernel")
+_PAYLOAD = re.compile(r"\b(?!gpu_kernel|\w*naryFunctor)\w+(?:Functor|_functor|_kernel_cuda|KernelImpl|Ops)\w*")
 MISSING = "–"
 
 
@@ -47,19 +47,11 @@ def clip(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
-def short_name(kernel: str, width: int = 64) -> str:
-    """A kernel's name without namespaces, templates or arguments. A generic kernel keeps what it computes."""
-    name = _WRAPPERS.sub("", kernel[:2000])
-    head, templated, rest = name.partition("<")
-    if not templated and not kernel.startswith(("void ", "nccl")):
-        return clip(kernel, width)
-    base = head.partition("(")[0].rpartition("::")[2].strip()
-    if "elementwise" in base or base == "reduce_kernel":
-        payload = [found for found in _PAYLOAD.findall(rest) if not found.startswith(("gpu_kernel", *_GENERIC))]
-        base = f"{base} · {payload[0]}" if payload else base
-    elif base in ("Kernel", "Kernel2", "device_kernel"):
-        base = re.split(r"[<>(,]", rest)[0].rpartition("::")[2]
-    return clip(base or kernel, width)
+def short_name(kernel: str) -> str:
+    """The name that reports use. One of torch's generic kernels also says what it computes."""
+    short = short_kernel_name(kernel)
+    payload = _PAYLOAD.search(kernel[:2000].partition("<")[2]) if _GENERIC.search(short) else None
+    return f"{short} · {clip(payload[0], 40)}" if payload else short
 
 
 def number(value: float) -> str:

@@ -70,7 +70,7 @@ def marker(bucket: str) -> dict[str, Any]:
 
 
 def figure(traces: list[Trace], x: dict[str, Any], y: dict[str, Any], height: int, **layout: Any) -> go.Figure:
-    axis = {"automargin": True, "gridcolor": GRID, "zeroline": False, "fixedrange": True}
+    axis = {"automargin": True, "gridcolor": GRID, "zeroline": False, "fixedrange": True, "ticklabelstandoff": 5}
     base = {
         "template": {},
         "height": height,

@@ -101,7 +101,9 @@ def plotted(page, chart=0):
 def test_every_page_opens_on_an_example_and_agrees_with_the_analysis(tab):
     visit(tab, "Runs")
     expect(main(tab)).to_contain_text("legacy")
-    choose(tab, "Run", "Example: ring-blocking")
+    card = tab.get_by_test_id("stColumn").filter(has_text="ring-blocking")
+    card.get_by_role("button", name="Open").click()
+    settle(tab, "Overview")
     report = api.analyze(H100 / "sp2-ring-blocking")
     expected = {
         "Overview": text.ms(report.wall_ms),
@@ -126,6 +128,9 @@ def test_every_page_opens_on_an_example_and_agrees_with_the_analysis(tab):
             assert attention["marker"]["color"] == theme.COLOURS["attention"]
     choose(tab, "GPU(?!s)", "RTX 4090")
     expect(main(tab)).to_contain_text("over pcie4")
+    choose(tab, "Run", "Example: wan-efficient")
+    choose(tab, "Model", "The open run")
+    expect(tab.locator(".sp-note.lead")).to_have_text(api.plan(H100 / "wan1.3b-480p-efficient").advice)
 
 
 def test_the_timeline_zooms_to_a_finding_and_to_a_dragged_range(tab):

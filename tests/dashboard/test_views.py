@@ -158,7 +158,7 @@ def test_an_uploads_name_cannot_choose_its_place(tmp_path):
             "elementwise_kernel · MulFunctor",
         ),
         ("ncclDevKernel_SendRecv(ncclDevKernelArgsStorage<4096ul>)", "ncclDevKernel_SendRecv"),
-        ("Memcpy DtoH (Device -> Pinned)", "Memcpy DtoH (Device -> Pinned)"),
+        ("void elementwise_kernel<4, BinaryFunctor<float, DivFunctor<float> > >()", "elementwise_kernel · DivFunctor"),
         ("aten::mm", "aten::mm"),
     ],
 )

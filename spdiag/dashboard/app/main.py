@@ -1,5 +1,6 @@
 """The script that Streamlit runs for every interaction: navigation, the choice of run, then the page."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from spdiag.dashboard.app import render, session
 from spdiag.dashboard.pages import compare, fixes, hta, plan, runs, timeline
 from spdiag.dashboard.sections import attention, communication, copies, overview
 
-_PAGES = {
+_PAGES: dict[str, list[tuple[str, str, Callable[[], None]]]] = {
     "": [("Runs", "folder_open", runs.show)],
     "Diagnose": [
         ("Overview", "speed", partial(render.section_page, "Overview", overview.build)),
@@ -39,7 +40,7 @@ def _choose_run() -> None:
         index=0 if current else None,
         key="chosen",
         placeholder="Choose a run",
-        on_change=lambda: (label := st.session_state["chosen"]) and session.choose(known[label]),
+        on_change=lambda: session.choose(known[st.session_state["chosen"]]),
     )
 
 

@@ -17,6 +17,7 @@ from spdiag.specs.hardware import GPUS, LINKS
 from spdiag.specs.models import MODELS, RESOLUTIONS
 
 _OPEN_RUN = "The open run"
+_RECORDED = "As recorded"
 _PRESETS = {f"{model.name} {model.size}": model for model in MODELS if model.size != "tiny"}
 _COUNTS = (1, 2, 4, 8, 16, 32, 64)
 _GPUS = 8
@@ -55,14 +56,13 @@ def show() -> None:
                 "Frames", 1, 4097, model.frames, model.frame_stride, key=f"plan-frames-{model.name}", **_KEPT
             ),
         }
-    options["gpu"] = gpu.selectbox(
-        "GPU", list(GPUS), format_func=lambda name: GPUS[name].label, key="plan-gpu", **_KEPT
-    )
-    card = GPUS[options["gpu"]]
-    links = [name for name in LINKS if card.nvlink_gbps or name != "nvlink"]
-    options["link"] = link.selectbox(
-        "Link", links, links.index(card.default_link), key=f"plan-link-{card.name}", **_KEPT
-    )
+    recorded = [] if model else [_RECORDED]
+    cards = {card.label: card for card in GPUS.values()}
+    card = cards.get(gpu.selectbox("GPU", [*recorded, *cards], key=f"plan-gpu-{bool(model)}", **_KEPT))
+    links = [name for name in LINKS if name != "nvlink" or not card or card.nvlink_gbps]
+    links = sorted(links, key=lambda name: name != card.default_link) if card else [*recorded, *links]
+    wire = link.selectbox("Link", links, key=f"plan-link-{card and card.name}", **_KEPT)
+    options |= {"gpu": card and card.name, "link": wire if wire in LINKS else None}
     options["gpus"] = count.selectbox("GPUs, at most", _COUNTS, _COUNTS.index(_GPUS), key="plan-gpus", **_KEPT)
     run = (str(entry.path), runs.signature(entry.path)) if entry and not model else (None, None)
     with st.spinner("Planning…"):

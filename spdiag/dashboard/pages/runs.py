@@ -22,15 +22,13 @@ def _open(entry: Entry) -> None:
     render.go_to("Overview")
 
 
-def _cards(entries: list[Entry], key: str) -> None:
+def _cards(entries: list[Entry]) -> None:
     for first in range(0, len(entries), _COLUMNS):
-        for index, (column, entry) in enumerate(
-            zip(st.columns(_COLUMNS, border=False), entries[first:], strict=False), first
-        ):
+        for column, entry in zip(st.columns(_COLUMNS), entries[first:], strict=False):
             with column.container(border=True, height="stretch", vertical_alignment="distribute"):
                 name = text.escape(entry.label.removeprefix("Example: "))
                 draw(blocks.Markup(f"<b>{name}</b>{blocks.aside(entry.about).html}"))
-                if st.button("Open", key=f"{key}-{index}"):
+                if st.button("Open", key=f"open-{entry.label}"):
                     with render.explained():
                         _open(entry)
 
@@ -71,11 +69,11 @@ def show() -> None:
             else ""
         )
         draw(blocks.heading("Your runs", f"Under {settings.root}.{more}"))
-        _cards(found[:_MOST_CARDS], "found")
+        _cards(found[:_MOST_CARDS])
     else:
         advice = "Record one with `spdiag profile -- python your_script.py`, or start with an example."
         draw(blocks.note(f"There are no runs under {settings.root}. {advice}"))
     draw(blocks.heading("Examples", "Real recordings from an H100, with random weights. They need no GPU to explore."))
-    _cards(runs.examples(), "example")
+    _cards(runs.examples())
     draw(blocks.heading("Other traces"))
     _other_sources(settings)

@@ -1,6 +1,6 @@
 """The bar charts that several sections draw."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -40,7 +40,7 @@ def bucket_bars(labels: Iterable[str], table: pd.DataFrame) -> go.Figure:
     return bars(labels, traces, "Time (ms)")
 
 
-def gain_bars(labels: Sequence[str], series: dict[str, Sequence[Range | None]]) -> go.Figure:
+def gain_bars(labels: Sequence[str], series: Mapping[str, Sequence[Range | None]]) -> go.Figure:
     """Gains with their ranges: predicted ones pale, measured ones solid."""
     traces = []
     for name, gains in series.items():

@@ -40,8 +40,9 @@ def _syncs(analysis: Analysis) -> list[Block]:
     if sites.empty:
         return [*shown, blocks.note("The host never waits for a device in the middle of this run.", "empty")]
     top = sites.head(_MOST_SITES)
-    several = len(analysis.report.ranks) > 1
-    labels = [f"{f'Rank {site.rank} · ' if several else ''}{site.operator or site.call}" for site in top.itertuples()]
+    labels = top.operator
+    if len(analysis.report.ranks) > 1:
+        labels = "Rank " + top["rank"].astype(str) + " · " + labels
     traces = [
         bar("Host blocked", range(len(top)), top.blocked_ms, theme.faded(theme.NEUTRAL)),
         bar(theme.name("idle_sync"), range(len(top)), top.idle_ms, {"color": theme.colour("idle_sync")}),

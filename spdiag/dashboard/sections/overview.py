@@ -41,10 +41,10 @@ def _headline(report: Report) -> Markup:
     tiles = [("Wall time", text.ms(report.wall_ms), "under the profiler")]
     if report.step_ms is not None:
         tiles.append(("One step", text.ms(report.step_ms), "median, profiler off"))
-    tiles.append(("Attention", text.share(views.mean_share(report, "attention")), "of the ranks' time"))
+    tiles.append(("Attention", text.share(views.mean_share(report, "attention")), "of the wall time"))
     if any(rank.collectives for rank in report.ranks):
         tiles.append(("Communication", text.share(views.mean_share(report, *COMM_BUCKETS)), "not hidden by compute"))
-    tiles.append(("Idle", text.share(views.mean_share(report, "idle_sync", "idle_other")), "of the ranks' time"))
+    tiles.append(("Idle", text.share(views.mean_share(report, "idle_sync", "idle_other")), "between a rank's work"))
     if report.combined:
         gain = report.combined.gain
         tiles.append(("Best fixes together", text.share(gain.expected), f"predicted, {text.spread(gain)}"))

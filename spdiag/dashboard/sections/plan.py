@@ -54,7 +54,13 @@ def _scaling(planning: Planning) -> go.Figure:
         "hovertext": [f"{text.label(plan.label)}: {text.ms(plan.step_ms.expected)}" for plan in rest],
         "hoverinfo": "text",
     }
-    ideal = {"type": "scatter", "name": "Ideal scaling", "mode": "lines", "line": _GUIDE, "hoverinfo": "skip"}
+    ideal: theme.Trace = {
+        "type": "scatter",
+        "name": "Ideal scaling",
+        "mode": "lines",
+        "line": _GUIDE,
+        "hoverinfo": "skip",
+    }
     ideal |= {"x": gpus, "y": [one_gpu_ms / count for count in gpus]}
     x = theme.axis("GPUs", type="log", tickvals=[count for count in gpus if count <= 8 or count % 8 == 0])
     y = theme.axis("Predicted step (ms)", type="log", exponentformat="none", minorloglabels="complete")

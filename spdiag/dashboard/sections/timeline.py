@@ -25,6 +25,7 @@ _MOST_STEP_LINES = 30
 _HALF_LANE = 0.4
 _STRIP = 0.12
 _CRITICAL = "critical"
+_KEY = "Blank is idle, close syncs share a mark, and dotted lines divide steps."
 
 
 @dataclass(frozen=True)
@@ -218,7 +219,7 @@ def view(analysis: Analysis, window: Span) -> tuple[Chart, Block]:
         if count <= MOST_EVENTS
         else "They are summed into slices, where a colour's height is its share of the slice."
     )
-    caption = f"{text.counted(count, 'event')} in view. {detail} Blank is idle, close syncs share a mark, and dotted lines divide steps."
+    caption = f"{text.counted(count, 'event')} in view. {detail} {_KEY}"
     return Chart("timeline", _figure(analysis, window, seen if count <= MOST_EVENTS else None)), blocks.aside(caption)
 
 
@@ -230,7 +231,9 @@ def critical_path(report: Report) -> list[Block]:
     for key, ms in report.replay.critical_path_ms.items():
         name, marker = others.get(key) or (theme.name(key), theme.marker(key))
         traces += [bar(name, [0], [ms], marker)] if ms else []
-    explanation = "The chain of work that decides the wall time. Speeding up anything else saves nothing."
+    explanation = (
+        "The chain of work that decides the wall time. The strip under each rank marks its part; host work has none."
+    )
     return [blocks.heading("Critical path", explanation), Chart("critical-path", bars([""], traces, "Time (ms)"))]
 
 
