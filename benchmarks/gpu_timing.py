@@ -19,6 +19,8 @@ def median_ms(functions, rounds, calls=1):
     for _ in range(rounds + 1):
         for name, function in functions.items():
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            if calls > 1:
+                function()  # so that the device is busy while the first timed call is launched
             start.record()
             for _ in range(calls):
                 function()

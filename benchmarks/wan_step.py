@@ -13,9 +13,9 @@ from spdiag.specs.workload import resolve
 
 
 def diffusers_step(pipeline, compiled):
-    spec = pipeline.workload.spec
-    with torch.device("cuda"):
-        model = WanTransformer3DModel(num_attention_heads=spec.heads, ffn_dim=spec.ffn_dim, num_layers=spec.layers)
+    spec, layers = pipeline.workload.spec, pipeline.workload.layers
+    with pipeline.device:
+        model = WanTransformer3DModel(num_attention_heads=spec.heads, ffn_dim=spec.ffn_dim, num_layers=layers)
     ours = {checkpoint_name("wan", name): value for name, value in pipeline.model.state_dict().items()}
     for name, parameter in model.named_parameters():  # in the types that from_pretrained gives them
         wide = any(part in model._keep_in_fp32_modules for part in name.split("."))
@@ -36,27 +36,26 @@ def diffusers_step(pipeline, compiled):
 
 
 def build_and_weigh(build):
-    """A step, and the most memory that it holds, weights included, apart from the other contenders'."""
+    """A step, its output, and the most memory that it holds, weights included, apart from the other contenders'."""
     before = torch.cuda.memory_allocated()
     step = build()
     step()
     torch.cuda.reset_peak_memory_stats()
-    step()
-    return step, (torch.cuda.max_memory_allocated() - before) / 1e9
+    output = step().cpu()
+    return step, output, (torch.cuda.max_memory_allocated() - before) / 1e9
 
 
 def main():
     require_gpu()
     workload = resolve(1, preset="tuned", steps=1)
-    steps, gb = {}, {}
-    steps["spdiag"], gb["spdiag"] = build_and_weigh(lambda: Pipeline(workload, "cuda").denoise)
+    steps, out, gb = {}, {}, {}
+    steps["spdiag"], out["spdiag"], gb["spdiag"] = build_and_weigh(lambda: Pipeline(workload, "cuda").denoise)
     pipeline = steps["spdiag"].__self__
-    steps["eager"], gb["eager"] = build_and_weigh(lambda: diffusers_step(pipeline, False))
-    steps["compiled"], gb["compiled"] = build_and_weigh(lambda: diffusers_step(pipeline, True))
+    steps["eager"], out["eager"], gb["eager"] = build_and_weigh(lambda: diffusers_step(pipeline, False))
+    steps["compiled"], out["compiled"], gb["compiled"] = build_and_weigh(lambda: diffusers_step(pipeline, True))
     ms = median_ms(steps, rounds=3)
-    expected = steps["eager"]()
-    for name, step in steps.items():
-        difference = (step() - expected).norm() / expected.norm()
+    for name in steps:
+        difference = (out[name] - out["eager"]).norm() / out["eager"].norm()
         print(f"{name}: {ms[name]:.0f} ms a step, peak {gb[name]:.2f} GB, {difference:.1%} from eager's output")
     met = [
         at_least("speed / diffusers eager", ms["eager"] / ms["spdiag"], 1.25),

@@ -259,6 +259,10 @@ def _check_combination(w: Workload) -> None:
             not on_cpu and w.attention == "flash" and w.padding == "masked",
             "the flash kernel takes no mask; use --padding trim, or --attention efficient or cudnn",
         ),
+        (
+            w.attention == "cudnn" and 1 in (w.grid[0], tokens // w.grid[0]) and (w.model == "latte" or tokens == 1),
+            "cuDNN cannot attend over a single frame or token; use --attention flash",
+        ),
         (vsa and w.model != "wan", "--attention vsa tiles a 3D grid, so it needs --model wan"),
         (vsa and w.sp not in ("none", "ulysses"), "--attention vsa needs the whole sequence; use --sp ulysses"),
         (vsa and w.padding != "trim", "--attention vsa takes no mask and tiles real tokens only; use --padding trim"),

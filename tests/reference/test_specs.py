@@ -62,6 +62,7 @@ def test_defaults_fit_the_machine(gpus, asked, expected):
         (0, {"sp": "ring", "attention": "vsa"}, "whole sequence"),
         (0, {"attention": "cudnn"}, "needs a GPU"),
         (1, {"attention": "flash", "padding": "masked"}, "no mask"),
+        (1, {"model": "latte", "frames": 1, "preset": "tuned"}, "single frame"),
         (0, {"frames": 80}, "77 or 81"),
         (0, {"resolution": "100x100"}, "96x96"),
         (0, {"resolution": "16x16", "frames": 1}, "padding alone"),

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-BLOCK = 4096  # elements a program moves from each source
+BLOCK = 1024  # elements a program moves from each source: 16 bytes a thread in bf16
 
 
 @triton.jit

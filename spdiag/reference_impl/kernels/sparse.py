@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-LAUNCH = {"num_warps": 4, "num_stages": 3}
+LAUNCH = {"num_warps": 4, "num_stages": 3}  # the deepest pipeline with which two programs share a Hopper SM
 
 
 @triton.jit
@@ -32,14 +32,14 @@ def vsa_block_sparse(
         # One number, the slot of the tile's last real token, gives both its start and its size.
         last = tl.load(kept + i)
         start = (last // TILE).to(tl.int64) * (TILE * DIM)
-        real = row <= last % TILE  # L2 bandwidth is the limit, so padded rows are not even loaded
-        keys = tl.load(k + start + block, mask=real[:, None], other=0.0)
+        real = row <= last % TILE
+        keys = tl.load(k + start + block)  # padded rows too: they are zeros, and masking the loads costs more
         scores = tl.where(real[None, :], tl.dot(queries, tl.trans(keys)), -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
         weights = tl.exp2(scores * SCALE - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
-        values = tl.load(v + start + block, mask=real[:, None], other=0.0)
+        values = tl.load(v + start + block)
         mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None])
         peak = new_peak
 
