@@ -4,7 +4,20 @@ The verbs load on first use, so importing spdiag costs a user's program nothing.
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from spdiag.analyzers.analysis import analyze as analyze
+    from spdiag.analyzers.diff import diff as diff
+    from spdiag.analyzers.plan import plan as plan
+    from spdiag.errors import ProgramError as ProgramError
+    from spdiag.errors import SpdiagError as SpdiagError
+    from spdiag.fixes.apply import fix as fix
+    from spdiag.profiler.branches import diff_git as diff_git
+    from spdiag.profiler.calibrate import calibrate as calibrate
+    from spdiag.profiler.program import record as record
+    from spdiag.profiler.record import profile as profile
+    from spdiag.profiler.sweep import sweep as sweep
 
 __version__ = "0.1.0"
 

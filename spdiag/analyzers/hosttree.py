@@ -58,7 +58,7 @@ class HostTree:
     def named(self, pattern: str, kind: HostKind = HostKind.OPERATOR) -> Mask:
         """Rows of a kind whose name starts with the pattern."""
         if kind not in self._rows_of_kind:
-            rows = np.flatnonzero(self.host.kind == kind)
+            rows: Ints = np.flatnonzero(self.host.kind == kind)
             self._rows_of_kind[kind] = rows, np.flatnonzero(np.bincount(self.host.name[rows])).tolist()
         rows, used = self._rows_of_kind[kind]
         match, names = re.compile(pattern).match, self.trace.names
@@ -92,7 +92,8 @@ class HostTree:
 
     def enclosing(self, marked: Mask) -> Mask:
         """The marked rows and all their ancestors."""
-        found, rows = marked.copy(), np.flatnonzero(marked)
+        found = marked.copy()
+        rows: Ints = np.flatnonzero(marked)
         while len(rows):
             rows = self.host.parent[rows]
             rows = rows[rows >= 0]

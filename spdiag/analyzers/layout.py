@@ -41,7 +41,7 @@ def find_chains(timeline: Timeline) -> list[CopyChain]:
             (row, kinds.get(row, "other" if work.bucket[row] else "attention"))
             for row in np.flatnonzero((work.bucket <= Bucket.MATMUL) | work.is_comm).tolist()
         ]
-        times = copies
+        times: Ints = copies
     else:
         times = work.issued[copies]
     slot = np.searchsorted([time for time, _ in anchors], times, side="right")

@@ -46,8 +46,8 @@ def summarise_syncs(tree: HostTree, timeline: Timeline) -> list[SyncSite]:
     operators = tree.outermost(tree.named(r"aten::"), rows)
     columns = (take(host.name, operators), take(host.name, tree.frames(rows)), operators, rows)
     sites = defaultdict(list)
-    for at, (operator, frame, owner, row) in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
-        sites[operator, frame].append((at, owner if owner >= 0 else row, row))
+    for index, (operator, frame, owner, row) in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
+        sites[operator, frame].append((index, owner if owner >= 0 else row, row))
 
     names, blocked, idle = tree.trace.names, (syncs.end - syncs.start)[syncs.inside], syncs.idle_ns[syncs.inside]
     entries = []

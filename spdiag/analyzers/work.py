@@ -94,7 +94,7 @@ def _host_work(tree: HostTree) -> Work:
     lane = 2 * host.thread[rows].astype(np.int64) + (bucket == Bucket.OTHER_COMM)
     order = np.argsort(start, kind="stable")
     columns = (start, end, host.name[rows], lane, bucket, rows, operator, start)
-    return Work(*(column[order] for column in columns), on_device=False)  # type: ignore[misc]
+    return Work(*(column[order] for column in columns), on_device=False)  # type: ignore[misc, arg-type]
 
 
 def _compiled_stretches(tree: HostTree, units: Ints, comm: Mask) -> tuple[Ints, Ints, Ints]:

@@ -1,11 +1,11 @@
 """The command line: one thin module a command. Each imports its heavy parts only when it runs."""
 
 import sys
-from importlib import import_module
 
 import typer
 
 from spdiag import __version__
+from spdiag.cli import analyze, calibrate, dashboard, diff, fix, plan, profile, sweep
 from spdiag.cli.output import plain
 from spdiag.errors import SpdiagError
 
@@ -25,12 +25,17 @@ def _root(
     """Find out why sequence-parallel diffusion inference is slow, what each fix would save, and whether it did."""
 
 
-for _verb in ("profile", "analyze", "fix", "diff", "plan", "sweep", "calibrate", "dashboard"):
-    try:
-        app.command()(getattr(import_module(f"spdiag.cli.{_verb}"), _verb))
-    except Exception as _error:
-        if getattr(_error, "name", "") != f"spdiag.cli.{_verb}":
-            print(_verb, repr(_error), file=sys.stderr)
+for _command in (
+    profile.profile,
+    analyze.analyze,
+    fix.fix,
+    diff.diff,
+    plan.plan,
+    sweep.sweep,
+    calibrate.calibrate,
+    dashboard.dashboard,
+):
+    app.command()(_command)
 
 
 def main() -> None:

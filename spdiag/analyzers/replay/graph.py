@@ -50,7 +50,8 @@ class Graph:
         source_chain = chain[self.source[order]].tolist()
         done = list(firsts)  # each chain's first node not yet timed
         cursor, stop = (np.searchsorted(self.target[order], nodes).tolist() for nodes in (firsts, ends))
-        pending, runs = list(range(len(firsts))), []
+        pending = list(range(len(firsts)))
+        runs: list[_Run] = []
         opened = list(cursor)
         while pending:
             before = len(runs)

@@ -50,7 +50,7 @@ def neighbour_launch(tree: HostTree, work: Work, calls: Ints, after: bool) -> In
 
 def cross_stream_edges(tree: HostTree, work: Work, lanes: dict[int, Lane]) -> tuple[Ints, Ints]:
     """Pairs of rows, producer and consumer."""
-    pairs = [(np.zeros(0, np.int64), np.zeros(0, np.int64))]
+    pairs: list[tuple[Ints, Ints]] = [(np.zeros(0, np.int64), np.zeros(0, np.int64))]
     if len(lanes) > 1:
         pairs += [*_stated(tree, work, lanes), *_by_call_order(tree, work, lanes), *_by_timing(tree, work, lanes)]
     producer, consumer = (np.concatenate(column) for column in zip(*pairs, strict=True))
