@@ -16,6 +16,7 @@ from spdiag.specs.kernels import short_kernel_name
 SWAPPABLE = ("math", "efficient", "flash", "cudnn")
 _TIMING_NOISE = 0.05
 _SHORTEST_KERNEL_NS = 5_000
+_FUSED_CALL_LAUNCHES = 3  # a fused attention call costs the host about as much as this many small operators
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,9 @@ class Group:
     def scale(self, factor: float) -> Scale:
         rows = np.array([row for call in self.calls for row in call.rows])
         floor = min(_SHORTEST_KERNEL_NS * len(self.calls) / max(self.ns, 1), 1.0)
-        return Scale(self.rank.index, rows, max(factor, floor))
+        # One fused call replaces the many operators of math attention on the host too.
+        dispatch = min(_FUSED_CALL_LAUNCHES * len(self.calls) / len(rows), 1.0) if self.backend == "math" else 1.0
+        return Scale(self.rank.index, rows, max(factor, floor), dispatch)
 
 
 def swappable_groups(context: Context) -> list[Group]:
@@ -114,7 +117,7 @@ def estimate_swap(context: Context, group: Group, backend: str, masked: bool) ->
         return Swap((factor * (1 + _TIMING_NOISE), factor, factor * (1 - _TIMING_NOISE)), "timed on this machine")
 
     arch, keys = group.rank.architecture, group.shape.kv_tokens if group.shape else None
-    current = "hand-written" if group.hand_written and arch != "cpu" else group.backend
+    current = "hand-written" if group.hand_written else group.backend
     old = find_speed(arch, current, group.masked, group.head_size, keys)
     new = find_speed(arch, backend, masked, group.head_size, keys)
     if not (old and new):

@@ -179,6 +179,7 @@ class ReplayReport:
     calibrated: bool  # against the run's own unprofiled timings
     critical_path_ms: dict[str, float]  # by bucket, with "host" for host work and "latency" for launch gaps
     critical_rank_ms: dict[str, float]
+    one_off_pause_ms: float = 0.0  # of the host; expected gains leave it out
 
 
 @dataclass(frozen=True)

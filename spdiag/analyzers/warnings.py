@@ -94,6 +94,12 @@ def _about_timing(context: Context, replay: ReplayReport | None) -> Iterator[Not
             f"Replayed unchanged, the run takes {replay.replayed_ms:,.1f} ms against {report.wall_ms:,.1f} recorded "
             f"({replay.error:+.1%}): the trace hides some dependency. Every range is widened by that much.",
         )
+    if replay.one_off_pause_ms > _NOTABLE_OVERHEAD * report.wall_ms:
+        yield Notice(
+            "host-pause",
+            f"The host paused for {replay.one_off_pause_ms:,.1f} ms where the loop otherwise does not, as in a garbage "
+            "collection. Expected gains leave that out; record again, after gc.freeze(), to be sure.",
+        )
     unprofiled = replay.unprofiled_ms
     if replay.calibrated and report.step_ms and report.steps:
         slower = report.wall_ms / (report.step_ms * report.steps) - 1

@@ -41,7 +41,7 @@ def measure_backends(report: Report, progress: Callable[[str], None] = lambda _:
     for shape, current in list(used)[:_MOST_SHAPES]:
         progress(f"Timing attention backends at {shape}")
         wanted = [(shape, backend) for backend in BACKENDS if backend != "math" or current == "math"]
-        for key in (*wanted, (replace(shape, masked=False), "flash")):
+        for key in (*wanted, (replace(shape, masked=False), "cudnn" if current == "cudnn" else "flash")):
             if key not in timings and (ms := time_backend(*key, device)):
                 timings[key] = ms
     return timings

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-SHORT_KEYS = 1024  # up to here a call is mostly loads and stores, as in cross-attention to text
+TINY, SHORT = 128, 1024  # keys: as in temporal attention, and in cross-attention to text
 
 
 class Speed(NamedTuple):
@@ -14,7 +14,7 @@ class Speed(NamedTuple):
     source: str
     masked: bool = False
     head_size: int | None = None  # the row holds up to this size
-    short: bool | None = None  # the row holds only for short keys, or only for long ones
+    keys: int | None = None  # and up to this many keys
 
 
 MEASURED = "measured on an H100 by benchmarks/attention_backends.py"
@@ -22,18 +22,40 @@ _ON_CPU = "measured on two x86 cores by benchmarks/attention_backends.py"
 _ISSUE = "reported for an RTX Pro 5000 in DiffSynth-Engine issue 266 (733 against 288 µs)"
 ASSUMED = "assumed; not measured on this architecture"
 
+_COLUMNS = [(backend, masked) for backend in ("cudnn", "efficient", "math") for masked in (False, True)]
+_COLUMNS.append(("hand-written", False))
+# The benchmark's columns, by most keys and largest head, then the factor by which shapes of that kind differ.
+# Inside a model the GPU is at its power limit, where cuDNN gains less than alone: its long rows lean that way.
+_H100 = (
+    (TINY, None, (1.17, 1.72, 1.38, 1.55, 2.7, 2.8, 0.5), 1.6),
+    (SHORT, 64, (0.70, 1.19, 2.0, 2.9, 17.5, 21.0, 4.5), 1.2),
+    (SHORT, 96, (0.65, 1.05, 2.0, 2.65, 13.2, 15.9, 3.1), 1.2),
+    (SHORT, 128, (0.53, 0.88, 1.8, 2.4, 12.5, 14.5, 2.4), 1.4),
+    (SHORT, None, (0.59, 1.25, 1.75, 2.1, 9.1, 10.1, 1.3), 1.25),
+    (None, 64, (0.69, 1.05, 2.3, 3.3, 20.3, 25.0, 6.9), 1.1),
+    (None, 96, (0.63, 0.96, 2.4, 3.1, 15.2, 18.1, 4.5), 1.1),
+    (None, 128, (0.57, 0.84, 1.97, 2.64, 13.5, 16.0, 3.6), 1.12),
+    (None, None, (0.48, 0.98, 2.1, 2.55, 10.4, 11.7, 1.8), 1.15),
+)
+
 # The first row that fits wins.
 SPEEDS = (
-    Speed("hopper", "cudnn", 0.55, 0.62, 0.8, MEASURED, short=True),
-    Speed("hopper", "cudnn", 0.56, 0.60, 0.68, MEASURED),
-    Speed("hopper", "cudnn", 0.7, 1.0, 1.6, MEASURED, masked=True),
-    Speed("hopper", "efficient", 1.8, 2.0, 2.15, MEASURED),
-    Speed("hopper", "efficient", 2.4, 2.7, 2.9, MEASURED, masked=True),
+    *(
+        Speed("hopper", backend, time / spread, time, time * spread, MEASURED, masked, head_size, keys)
+        for keys, head_size, times, spread in _H100
+        for (backend, masked), time in zip(_COLUMNS, times, strict=True)
+    ),
     Speed("blackwell-rtx", "efficient", 2.1, 2.54, 2.9, _ISSUE),
     Speed("blackwell", "cudnn", 0.3, 0.45, 0.9, ASSUMED),
-    Speed("cpu", "math", 1.2, 2.5, 5.0, _ON_CPU),
-    Speed("cpu", "math", 1.2, 2.8, 5.5, _ON_CPU, masked=True),
-    Speed("cpu", "flash", 1.0, 1.1, 1.4, _ON_CPU, masked=True),
+    *(
+        Speed("cpu", "math", *times, _ON_CPU, masked, head_size, keys)
+        for keys, head_size, times in ((SHORT, None, (1.6, 2.3, 4.9)), (None, 32, (2.4, 4.5, 5.3)))
+        for masked in (False, True)
+    ),
+    *(Speed("cpu", "math", 2.4, 3.3, 4.5, _ON_CPU, masked) for masked in (False, True)),
+    Speed("cpu", "hand-written", 0.85, 1.2, 3.7, _ON_CPU, keys=SHORT),
+    Speed("cpu", "hand-written", 1.5, 3.6, 5.3, _ON_CPU),
+    Speed("cpu", "flash", 1.0, 1.05, 1.4, _ON_CPU, masked=True),
     Speed("", "flash", 1.0, 1.0, 1.0, MEASURED),
     Speed("", "cudnn", 0.7, 1.0, 1.25, ASSUMED),
     Speed("", "cudnn", 0.8, 1.4, 2.5, ASSUMED, masked=True),
@@ -55,14 +77,13 @@ def architecture(gpu_name: str, capability: tuple[int, int]) -> str:
 
 
 def find_speed(arch: str, backend: str, masked: bool, head_size: int, kv_tokens: int | None) -> Speed | None:
-    short = kv_tokens is not None and kv_tokens <= SHORT_KEYS
     fitting = (
         row
         for row in SPEEDS
         if row.architecture in (arch, "")
         and (row.backend, row.masked) == (backend, masked)
         and head_size <= (row.head_size or head_size)
-        and row.short in (None, short)
+        and (row.keys is None or (kv_tokens is not None and kv_tokens <= row.keys))
     )
     return next(fitting, None)
 

@@ -2,13 +2,14 @@
 
 **Pattern.** Attention calls that were given a mask, where flash would take the same call without one.
 
-**Fix.** `drop-mask`, priced as flash without the mask. It is equal within rounding **only if the mask is all
-true**, which a trace cannot show. If the mask only hides padding at the end, cut those keys off instead.
+**Fix.** `drop-mask`, priced as flash without the mask; calls that run on cuDNN stay there, and are priced so. It is
+equal within rounding **only if the mask is all true**, which a trace cannot show. If the mask only hides padding at
+the end, cut those keys off instead.
 
 **Limits.** Needs `record_shapes=True`. `spdiag fix` checks the mask's values and drops it only while it is all true.
 """
 
-from spdiag.analyzers.backends import estimate_swap, swappable_groups
+from spdiag.analyzers.backends import Group, Swap, estimate_swap, swappable_groups
 from spdiag.analyzers.context import Context
 from spdiag.analyzers.findings.base import Diagnosis, Proposal, outlook
 from spdiag.analyzers.replay.change import Change
@@ -19,7 +20,7 @@ ID = "attention-mask"
 
 def diagnose(context: Context) -> Diagnosis | None:
     masked = (group for group in swappable_groups(context) if group.masked)
-    swaps = [(group, swap) for group in masked if (swap := estimate_swap(context, group, "flash", masked=False))]
+    swaps = [(group, swap) for group in masked if (swap := _without_mask(context, group))]
     if not swaps:
         return None
     main = swaps[0][0]
@@ -34,9 +35,13 @@ def diagnose(context: Context) -> Diagnosis | None:
     )
     proposal = Proposal(
         "drop-mask",
-        "Pass no mask, so that flash can run.",
+        "Pass no mask." if main.backend == "cudnn" else "Pass no mask, so that flash can run.",
         "rounding",
         outlook(lambda case: Change(scales=[group.scale(swap.factors[case]) for group, swap in swaps])),
         caution="Only if the mask is all true; otherwise this changes the output.",
     )
     return Diagnosis(finding, [proposal])
+
+
+def _without_mask(context: Context, group: Group) -> Swap | None:
+    return estimate_swap(context, group, "cudnn" if group.backend == "cudnn" else "flash", masked=False)

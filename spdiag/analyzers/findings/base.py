@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from spdiag.analyzers.replay.change import Change, Outlook
 from spdiag.analyzers.report import Exactness, Finding, Range
 
-# On an H100, matrix-heavy runs that lost their pauses gave about this share of them back in slower kernels.
-THROTTLING = (0.3, 0.15, 0.0)
+# On an H100, matrix-heavy runs that lost their pauses gave up to this share of them back in slower kernels.
+THROTTLING = (0.25, 0.07, 0.0)
 
 
 @dataclass(frozen=True)

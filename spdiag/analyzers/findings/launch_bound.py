@@ -4,8 +4,9 @@
 launched yet and the host was busy issuing operators.
 
 **Fixes.** `cuda-graph` replays the launches without the host: bit-exact, but it needs fixed shapes and no sync in
-the captured part. `compile` shortens the host's work and fuses pointwise kernels: equal within rounding. Its
-price includes the fusion, which took pointwise time to a third in diffusers' Wan on an H100.
+the captured part. `compile` fuses runs of pointwise kernels: equal within rounding. It saves the host's time only
+where it removes many launches, and otherwise costs some. Its price includes the fusion, which took pointwise time to a
+third in diffusers' Wan on an H100.
 
 **Limits.** The profiler slows the host, so a run can look launch-bound only while it is traced; see the warning
 `profiler-overhead`. Long stretches of the program's own host work are not counted as recoverable, and nothing is
@@ -27,8 +28,11 @@ _LEAST_SHARE = 0.1
 _LONGEST_DISPATCH_NS = 1_000_000  # a longer pause is the program's own work
 # What is left at worst, as expected and at best: of the host's work, and of eager pointwise kernels' time.
 _AFTER_GRAPH = (0.15, 0.03, 0.0)
-_AFTER_COMPILE = (0.8, 0.5, 0.3)
 _AFTER_FUSION = (0.75, 0.4, 0.25)
+# On an H100 host, compiled blocks left 0.68 of the host's work where fusion could leave 0.31 of the launches, and
+# 1.04 where it could leave 0.78: guards and wrappers cost about what a few launches do.
+_COMPILED_HOST, _COMPILED_PER_LAUNCH = 0.45, 0.75
+_COMPILED_SPREAD = (1.25, 1.0, 0.65)
 
 
 def diagnose(context: Context) -> Diagnosis | None:
@@ -52,11 +56,13 @@ def diagnose(context: Context) -> Diagnosis | None:
         window=rank.window(start[middle], end[min(middle + 50, len(end) - 1)]),
     )
     eager = [(rank.index, _eager_pointwise(rank)) for rank in context.ranks]
+    launches_left = 1 - np.count_nonzero(np.diff(eager[rank.index][1]) == 1) / len(work)  # a run fuses into one
+    host_left = _COMPILED_HOST + _COMPILED_PER_LAUNCH * launches_left
     graph = outlook(lambda case: Change(dispatch=_AFTER_GRAPH[case], throttling=THROTTLING[case]))
     compiled = outlook(
         lambda case: Change(
             scales=[Scale(index, rows, _AFTER_FUSION[case]) for index, rows in eager],
-            dispatch=_AFTER_COMPILE[case],
+            dispatch=float(host_left * _COMPILED_SPREAD[case]),
             throttling=THROTTLING[case],
         )
     )

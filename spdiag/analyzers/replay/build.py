@@ -74,7 +74,8 @@ class _Rank:
             np.concatenate([start, np.maximum(sync_start, self.extent[0])[relevant]]),
             np.concatenate([end, sync_end[relevant]]),
             np.concatenate([cost, np.maximum(sync_end - np.maximum(released, self.extent[0]), 0)[relevant]]),
-            overhead=np.concatenate([self._launch_overhead(start, end, cost, usual), np.zeros(relevant.sum())]),
+            overhead=np.concatenate([0.5 * np.minimum(cost, 2 * usual), np.zeros(relevant.sum())]),
+            stall=np.concatenate([self._stalls(start, end, cost, usual), np.zeros(relevant.sum())]),
         )
         launch_node, sync_node = host_nodes[: len(launches)], np.full(len(syncs.row), -1)
         sync_node[relevant] = host_nodes[len(launches) :]
@@ -118,13 +119,12 @@ class _Rank:
         slow = (end - start > 3 * usual) & (take(work.end, releaser, 0) > start) & (work.start[first_row] > end)
         return slow & (in_flight >= _FULL_QUEUE), releaser
 
-    def _launch_overhead(self, start: Ints, end: Ints, cost: Floats, usual: float) -> Floats:
-        """Tracing slows every launch, and stalls a few while it asks for buffers."""
-        overhead = 0.5 * np.minimum(cost, 2 * usual)
+    def _stalls(self, start: Ints, end: Ints, cost: Floats, usual: float) -> Floats:
+        """Tracing holds up the first launch, and those during which it asks for buffers."""
+        stalled = start == start.min(initial=np.iinfo(start.dtype).max)
         for row in np.flatnonzero(self.tree.named(r"Activity Buffer|Buffer Flush", HostKind.OVERHEAD)).tolist():
-            stalled = (start < self.host.end[row]) & (end > self.host.start[row])
-            overhead[stalled] = np.maximum(cost[stalled] - 0.5 * usual, 0)
-        return overhead
+            stalled |= (start < self.host.end[row]) & (end > self.host.start[row])
+        return np.where(stalled, np.maximum(cost - 2 * usual, 0), 0.0)
 
     @staticmethod
     def _typical(gaps: Ints) -> float:
@@ -153,7 +153,14 @@ class _Rank:
         self.begins[rows], self.ends[rows] = nodes[first], nodes[last]
 
     def _host_chains(
-        self, calls: Ints, start: Ints, end: Ints, duration: Floats, overhead: Floats, rows: Ints | None = None
+        self,
+        calls: Ints,
+        start: Ints,
+        end: Ints,
+        duration: Floats,
+        overhead: Floats,
+        stall: Floats,
+        rows: Ints | None = None,
     ) -> Ints:
         """A chain for each thread that made these calls, with the time between them as gaps. Returns their nodes."""
         host = self.host
@@ -182,6 +189,7 @@ class _Rank:
                 on_host=True,
                 gap_events=np.maximum(events, 0),
                 overhead=np.append(overhead[mine], 0),
+                stall=np.append(stall[mine], 0),
             )
             nodes[mine] = added[:-1]
         return nodes
@@ -214,6 +222,7 @@ class _Rank:
             np.concatenate([work.end[compute], issued, np.maximum(done, met)]),
             np.concatenate([work.duration[compute], np.zeros(2 * len(calls))]),
             overhead=np.concatenate([np.minimum(0.5 * work.duration[compute], 5_000), np.zeros(2 * len(calls))]),
+            stall=np.zeros(len(compute) + 2 * len(calls)),
             rows=np.concatenate([compute, np.full(2 * len(calls), -1)]),
         )
         self.begins[compute] = self.ends[compute] = nodes[: len(compute)]

@@ -13,6 +13,7 @@ class Scale:
     rank: int  # position in the run
     rows: Ints
     factor: float | Floats
+    dispatch: float = 1.0  # the share that is left of the host's time to launch them
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,6 @@ def together(changes: Iterable[Change]) -> Change:
         hides=[hide for part in parts for hide in part.hides],
         hurries=[hurry for part in parts for hurry in part.hurries],
         without_syncs=any(part.without_syncs for part in parts),
-        dispatch=min((part.dispatch for part in parts), default=1.0),
+        dispatch=min((part.dispatch for part in parts if part.dispatch != 1), default=1.0),
         throttling=max((part.throttling for part in parts), default=0.0),
     )

@@ -19,6 +19,7 @@ class Nodes:
     at: Floats  # when it was recorded, on the common clock: only to aim a change at a stretch of the run
     gap_events: Floats  # how many events the profiler recorded in the gap, weighted by what each costs it
     overhead: Floats  # the part of the duration that may be the profiler's
+    stall: Floats  # and the part that surely is
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,12 @@ class Builder:
         on_host: bool = False,
         gap_events: ArrayLike = 0.0,
         overhead: ArrayLike = 0.0,
+        stall: ArrayLike = 0.0,
     ) -> Ints:
         """Add a chain and return its nodes."""
         size = len(duration)
-        values = (len(self._nodes), rank, gap, duration, row, on_host, at, gap_events, overhead)
-        types = (np.int32, np.int32, float, float, np.int64, bool, float, float, float)
+        values = (len(self._nodes), rank, gap, duration, row, on_host, at, gap_events, overhead, stall)
+        types = (np.int32, np.int32, float, float, np.int64, bool, float, float, float, float)
         columns = (np.broadcast_to(np.asarray(v, dtype=t), size) for v, t in zip(values, types, strict=True))
         self._nodes.append(Nodes(*columns))
         self._size += size

@@ -7,6 +7,7 @@ import numpy as np
 from spdiag.analyzers.replay.change import Change, Outlook
 from spdiag.analyzers.replay.graph import Graph, Times
 from spdiag.analyzers.replay.model import Edges, Nodes
+from spdiag.analyzers.replay.pauses import one_off_pauses
 from spdiag.analyzers.report import BUCKETS, Range, ReplayReport
 from spdiag.analyzers.timeline import Bucket, Timeline
 from spdiag.traces.tables import Floats, Mask
@@ -17,10 +18,15 @@ TOLERANCE = 0.02  # a replay further than this from the recorded time widens eve
 # 60% of the host's time. A correction of 1 removes that much; a lighter setting or a slower host has less.
 _EVENT_COST_NS = 5_000
 _MOST_OF_A_GAP = 0.6
-_CORRECTION = Range(0.2, 0.65, 1.0)
-_TRIED_CORRECTIONS = np.linspace(0, 1.5, 16)
+_CORRECTION = Range(0.2, 0.75, 1.1)
+_USUAL_MOST = 1.5
+# Unprofiled timings can demand more, as on a host that tracing slows badly. From here to 2.5 the rest of the host's time shrinks.
+_TRIED_CORRECTIONS = np.linspace(0, _USUAL_MOST, 16)
+_FURTHER_CORRECTIONS = np.linspace(0, _USUAL_MOST + 1, 26)
+_UNEXPLAINED = 0.1  # of the wall time; less may be the device's own drift
 _DISPATCH_NS = 60_000  # host time beyond this for each event is the program's own work, which no graph removes
 _HEAVY_NS = 200_000  # matrix products and attention this long hold a GPU at its power limit
+_COOL = 0.7  # a GPU that is busy for less of the time than this stays below that limit
 _DRIFT = 0.1  # what a fix leaves untouched still moves from run to run, with clocks and caches
 _CELLS = 1_000_000  # nodes × scenarios simulated at once
 
@@ -36,8 +42,13 @@ class Replay:
             mine = np.flatnonzero((nodes.rank == index) & (nodes.row >= 0))
             node_of[nodes.row[mine]] = mine
         self._host = np.flatnonzero(nodes.on_host)
-        self._gap_overhead = np.minimum(_MOST_OF_A_GAP * nodes.gap, _EVENT_COST_NS * nodes.gap_events)
+        self._launch_of = np.full(len(nodes.gap) + 1, len(nodes.gap))  # a spare place stands for no launch
+        launched = nodes.on_host[edges.source] & ~nodes.on_host[edges.target]
+        self._launch_of[edges.target[launched]] = edges.source[launched]
+        self._pauses = self._find_pauses()
+        self._gap_overhead = np.minimum(_MOST_OF_A_GAP * (nodes.gap - self._pauses), _EVENT_COST_NS * nodes.gap_events)
         self._heavy_share = _heavy_share(timelines)
+        self._busy_ns = max(int(line.work.duration[line.work.is_compute].sum()) for line in timelines)
 
         self.replayed_ns = float(self.walls([(Change(), 0.0)])[0])
         self.error = self.replayed_ns / wall_ns - 1
@@ -46,13 +57,27 @@ class Replay:
         corrections = (self.correction.low, self.correction.expected, self.correction.high)
         self._base = self.walls([(Change(), correction) for correction in corrections])
 
+    def _find_pauses(self) -> Floats:
+        """Among several ranks a pause keeps the others waiting, and is the straggler finding's to price."""
+        work = self.timelines[0].work
+        if len(self.timelines) > 1 or not work.on_device:
+            return np.zeros(len(self.nodes.gap))
+        launches, rows = np.unique(self._launch_of[self._node_of[0]], return_index=True)
+        known = launches < len(self.nodes.gap)
+        return one_off_pauses(self.nodes, launches[known], work.name[rows[known]])
+
     def _calibrate(self, unprofiled: Range) -> Range:
         """The corrections under which the replay takes as long as the run did without the profiler."""
-        walls = self.walls([(Change(), float(correction)) for correction in _TRIED_CORRECTIONS])
+        tried = _TRIED_CORRECTIONS
+        walls = self.walls([(Change(), float(correction)) for correction in tried])
+        if walls[-1] > (1 + _UNEXPLAINED) * unprofiled.expected:
+            further = self.walls([(Change(), float(correction)) for correction in _FURTHER_CORRECTIONS])
+            if further[-1] <= (1 + _UNEXPLAINED) * unprofiled.expected:  # else the device itself was slower
+                tried, walls = _FURTHER_CORRECTIONS, further
         if walls[0] - walls[-1] < TOLERANCE * walls[0]:  # the host hardly matters, so timings cannot tell
             return _CORRECTION
         slowest, usual, fastest = (
-            float(np.interp(-time, -walls, _TRIED_CORRECTIONS))
+            float(np.interp(-time, -walls, tried))
             for time in (unprofiled.high * (1 + TOLERANCE), unprofiled.expected, unprofiled.low * (1 - TOLERANCE))
         )
         # Once the device is the limit, a larger correction fits as well as the usual one; do not chase noise.
@@ -72,8 +97,13 @@ class Replay:
 
     def _apply(self, change: Change, correction: float) -> tuple[Floats, Floats, Floats]:
         nodes, host = self.nodes, self._host
-        gap = nodes.gap - correction * self._gap_overhead
-        duration = np.maximum(nodes.duration - correction * nodes.overhead, 0)
+        usual = min(correction, _USUAL_MOST)
+        gap = nodes.gap - usual * self._gap_overhead
+        gap -= np.interp(correction, (_CORRECTION.low, _CORRECTION.expected), (0, 1)) * self._pauses
+        gap[host] *= 1 - (correction - usual)
+        duration = np.maximum(
+            nodes.duration - usual * nodes.overhead - min(correction / _CORRECTION.low, 1) * nodes.stall, 0
+        )
         if change.scales:
             factor = np.full(len(gap) + 1, np.inf)  # rows without a node of their own land in the spare place
             for scale in change.scales:
@@ -89,9 +119,13 @@ class Replay:
             inside = np.minimum(nodes.at[mine], hurry.end) - np.maximum(nodes.at[mine] - nodes.gap[mine], hurry.start)
             gap[mine] *= 1 - (1 - hurry.factor) * np.maximum(inside, 0) / np.maximum(nodes.gap[mine], 1)
         lag = self.edges.lag
-        if change.dispatch < 1:
-            gap[host] -= (1 - change.dispatch) * np.minimum(gap[host], _DISPATCH_NS * nodes.gap_events[host])
-            duration[host[nodes.row[host] < 0]] *= change.dispatch
+        dispatch = np.full(len(gap) + 1, change.dispatch)
+        for scale in change.scales:
+            if scale.dispatch < 1:
+                dispatch[self._launch_of[self._node_of[scale.rank][scale.rows]]] = min(scale.dispatch, change.dispatch)
+        if (left := dispatch[host]).min(initial=1) < 1 or change.dispatch > 1:
+            gap[host] -= (1 - left) * np.minimum(gap[host], _DISPATCH_NS * nodes.gap_events[host])
+            duration[host] *= np.where(nodes.row[host] < 0, left, 1)
         if change.without_syncs:
             lag = np.where(self.edges.sync, -np.inf, lag)
         return gap, duration, lag
@@ -115,6 +149,8 @@ class Replay:
             if scaled:
                 idle[scaled] -= base[throttled][scaled] - self.walls([on_device[at] for at in scaled])
             loss = np.array([scenarios[at][0].throttling for at in throttled]) * self._heavy_share
+            busy = self._busy_ns / np.maximum(base[throttled] - idle, 1)
+            loss *= np.clip((busy - _COOL) / (1 - _COOL), 0, 1)
             saved[throttled] -= loss * np.maximum(idle, 0)
         return [self._range(shares) for shares in (saved / base).reshape(-1, len(cases)).tolist()]
 
@@ -149,6 +185,7 @@ class Replay:
             calibrated=self.calibrated,
             critical_path_ms={name: ns / 1e6 for name, ns in parts.items() if ns > 0},
             critical_rank_ms=by_rank,
+            one_off_pause_ms=float(self._pauses.sum()) / 1e6,
         )
         return report, critical
 
