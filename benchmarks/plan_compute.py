@@ -125,7 +125,9 @@ def fit(timings, device, peak):
         errors = np.log([np.divide(predict(t, trial), (t["busy_ms"], t["host_ms"])) for t in timings])
         # Where the host sets the pace its time is a mean over many steps; elsewhere it is one sample.
         trust = [1.0 if t["host_ms"] > t["busy_ms"] else 0.1 for t in timings]
-        return np.concatenate([errors[:, 0], errors[:, 1] * trust, 0.05 * logs])
+        # Whole steps can hardly tell these rates apart, and `calibrate` measures them one by one.
+        pull = [5.0 if name in ("matmul", "fused_stream", "eager_stream") else 0.05 for name in start]
+        return np.concatenate([errors[:, 0], errors[:, 1] * trust, pull * logs])
 
     logs = np.zeros(len(start))
     for _ in range(8):

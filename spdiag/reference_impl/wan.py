@@ -57,8 +57,10 @@ class Block(nn.Module):
         ops = self.ops
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = self.scale_shift_table + modulation
         x = ops.add_gated(x, self.self_attention(ops.modulate(x, 1 + scale, shift, EPS), rotation), gate)
-        x = x + self.cross_attention(ops.modulate(x, self.norm2.weight, self.norm2.bias, EPS), text)
-        return ops.add_gated(x, self.ffn(ops.modulate(x, 1 + ffn_scale, ffn_shift, EPS)), ffn_gate)
+        x += self.cross_attention(ops.modulate(x, self.norm2.weight, self.norm2.bias, EPS), text)
+        # Memory peaks here. Calling the two halves apart frees the normed input before the second.
+        update = self.ffn.down(ops.linear_gelu(ops.modulate(x, 1 + ffn_scale, ffn_shift, EPS), self.ffn.up))
+        return ops.add_gated(x, update, ffn_gate)
 
     def self_attention(self, x: Tensor, rotation: Tensor) -> Tensor:
         tensors = self.attn1.normed_qkv(x, x, rotation)

@@ -78,7 +78,7 @@ class Sustained:
 
 # The H100 row is fitted by benchmarks/plan_compute.py, and the H800 is the same chip. The others are assumed:
 # a GPU with a low peak for its power limit comes closer to it, and flash was written for Ampere.
-_HOPPER = Sustained(0.72, {"cudnn": 0.62, "flash": 0.365, "efficient": 0.18}, 132)
+_HOPPER = Sustained(0.72, {"cudnn": 0.639, "flash": 0.365, "efficient": 0.18}, 132)
 _AMPERE = Sustained(0.82, {"cudnn": 0.65, "flash": 0.65, "efficient": 0.36}, 108)
 SUSTAINED = {
     "h100": replace(_HOPPER, measured=True),

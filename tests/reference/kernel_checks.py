@@ -50,7 +50,7 @@ def beyond_2_31(device):
     rows, weights = x.flatten(1), torch.randn(heads * 128, device=device)
     for kernel in (
         lambda y: fused.modulate(y, weights, weights, 1e-6),
-        lambda y: fused.add_gated(y, y, weights),
+        lambda y: fused.add_gated(y.clone(), y, weights),
         lambda y: fused.norm_rotate(y.view(-1, heads, 128), weights, None, 1e-6),
     ):
         assert torch.equal(kernel(rows)[-5:], kernel(rows[-5:]))
@@ -94,7 +94,8 @@ def pointwise_kernels(device):
             ("norm_rotate", (x.view(5, heads, dim), a, None, 1e-6)),
             ("norm_rotate", (x.view(5, heads, dim), a, rotation, 1e-6)),
         ):
-            torch.testing.assert_close(getattr(fused, name)(*arguments), getattr(pointwise, name)(*arguments))
+            expected = getattr(pointwise, name)(*arguments)  # first, since a fused kernel may work in place
+            torch.testing.assert_close(getattr(fused, name)(*arguments), expected)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from spdiag.specs.hardware import SUSTAINED, Gpu
 
 TILE = 128  # an attention kernel gives each multiprocessor this many queries of one head at a time
 
-LAUNCH_US = 5.0  # the host's time for one small operator, as `calibrate` measures it
+LAUNCH_US = 9.3  # the host's time for one small operator, as `calibrate` measured it beside an H100
 
 # Assumed, as shares of the best dense kernel's rate.
 _OTHER_BACKENDS = {"math": 0.05, "vsa": 0.6, "sage": 1.1}
@@ -24,19 +24,19 @@ ASSUMED_SPREAD = 0.25
 class Fit:
     """Where kernels fall short of the roofline. Fitted on an H100 by benchmarks/plan_compute.py; assumed elsewhere."""
 
-    kernel_us: float = 2.0  # what any kernel adds by starting and draining
-    matmul_us: float = 4.0  # and a matrix product besides
-    key_ramp: float = 150.0  # loading a tile's queries and storing its result cost as much as this many keys
-    last_wave: float = 0.7  # how much of a partly filled wave's idle share is lost
-    fused_stream: float = 0.9  # shares of the copy rate
+    kernel_us: float = 0.981  # what any kernel adds by starting and draining
+    matmul_us: float = 11.6  # and a matrix product besides
+    key_ramp: float = 81.9  # loading a tile's queries and storing its result cost as much as this many keys
+    last_wave: float = 0.518  # how much of a partly filled wave's idle share is lost
+    fused_stream: float = 0.901  # shares of the copy rate
     eager_stream: float = 0.7
     # The host's time for each call, in small operators.
-    host_eager: float = 1.6
-    host_fused: float = 5.0
-    host_matmul: float = 4.0
-    host_attention: float = 12.0
-    host_collective: float = 8.0
-    host_shift: float = 20.0
+    host_eager: float = 3.57
+    host_fused: float = 17.8
+    host_matmul: float = 2.99
+    host_attention: float = 5.63
+    host_collective: float = 6.63
+    host_shift: float = 7.72
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ def activations_gb(job: Job, layout: Layout) -> float:
     """The widest moment of a layer, counted in tensors of this rank's tokens × the model's width."""
     model, tokens = job.model, local_tokens(job, layout)
     hidden = model.ffn_dim / model.dim
-    feed_forward = 4 + hidden if job.fused_pointwise else 3 + 2 * hidden
+    feed_forward = (2 if model.name == "wan" else 3) + hidden if job.fused_pointwise else 3 + 2 * hidden
     rotation = 7 if job.fused_pointwise or model.name != "wan" else 13  # eager RoPE holds three float32 products
     widest = max(feed_forward, rotation, _attention_tensors(job, layout, tokens))
     if job.pab:  # three attention outputs a layer, for each guidance branch

@@ -9,7 +9,8 @@ from spdiag.analyzers.plan.work import Work, count_step
 from spdiag.analyzers.report import Range
 from spdiag.specs.layouts import Layout
 
-HOST_SPREAD = 0.5  # hosts differ, and Python's speed with them
+# Hosts differ, and Python's speed with them. The fitted one was a virtual machine, so others are mostly faster.
+FAST_HOST, SLOW_HOST = 0.5, 1.3
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Cluster:
         def total(device_ms: float, host_ms: float) -> float:
             return max(device_ms, host_ms) if self.device.is_gpu else device_ms + host_ms
 
-        fast_host, slow_host = host / (1 + HOST_SPREAD), host * (1 + HOST_SPREAD)
+        fast_host, slow_host = host * FAST_HOST, host * SLOW_HOST
         expected = total(busy + exposed.expected, host)
         return Step(
             ms=Range(

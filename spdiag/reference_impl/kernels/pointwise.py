@@ -61,8 +61,9 @@ def norm_rotate(x: Tensor, weight: Tensor, rotation: Tensor | None, eps: float) 
 
 
 def add_gated(x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
+    """Overwrites x, which its block's caller would otherwise keep alive. The compiler plans its own buffers."""
     x = x.contiguous()
-    out, dim = torch.empty_like(x), x.shape[-1]
+    out, dim = torch.empty_like(x) if torch.compiler.is_compiling() else x, x.shape[-1]
     gated_residual[(x.numel() // dim,)](x, update.contiguous(), gate, out, dim, _columns(dim), num_warps=_warps(dim))
     return out
 
