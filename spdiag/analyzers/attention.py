@@ -63,9 +63,13 @@ def _under_operators(tree: HostTree, work: Work) -> list[AttentionCall]:
             rows = named or [max(rows, key=lambda row: work.end[row] - work.start[row])]
             if named and (by_kernel := identify_kernel(tree.trace.names[work.name[named[0]]]).detail) != "other":
                 backend = by_kernel
-        key = (tree.host.name[top], tree.host.inputs[top])
+        ran = chosen.get(top, top)
+        key = (tree.host.name[top], tree.host.inputs[top], tree.host.name[ran], tree.host.inputs[ran])
         if key not in shapes:
-            shapes[key] = _operator_shape(tree, top)
+            shapes[key] = shape = _operator_shape(tree, top)
+            # The caller's mask may never reach the kernel, as when `spdiag fix` drops it.
+            if shape and shape.masked and (seen := _operator_shape(tree, ran)):
+                shapes[key] = replace(shape, masked=seen.masked)
         calls.append(_call(work, backend, shapes[key], rows, tree.name(top)))
     return calls
 

@@ -1,5 +1,6 @@
 """Time one rank of each layout on the local device, at its true shapes and with no data moved: `plan --measure`."""
 
+import gc
 import math
 import statistics
 import time
@@ -82,9 +83,13 @@ class Emulator:
             if self._last is not None:
                 self._last.mesh = Mesh(Layout())  # it lends weights only: its groups went with their process group
             self._last = pipeline = Pipeline(workload, workload.device, weights_from=self._last)
+            collecting = gc.isenabled()
+            gc.disable()  # a full collection takes as long as several steps
             try:
                 return self._time(pipeline)
             finally:
+                if collecting:
+                    gc.enable()
                 pipeline.close()
 
     def _time(self, pipeline: Pipeline) -> Emulated:

@@ -1,3 +1,4 @@
+import json
 import random
 import subprocess
 import sys
@@ -6,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import ROOT
 from machine import Cluster, finding, saving
 
 from spdiag import analyze
@@ -13,6 +15,8 @@ from spdiag.analyzers.analysis import Analysis
 from spdiag.analyzers.replay.change import Change, Scale
 from spdiag.analyzers.replay.graph import Graph, Times
 from spdiag.traces.manifest import Manifest
+
+PAIRS = ROOT / "tests" / "data" / "pairs"
 
 
 def random_program(seed, attention_share=1.0, syncs=True):
@@ -125,3 +129,42 @@ def test_a_delay_planted_in_real_gloo_ranks(tmp_path):
     assert found.best_gain.expected * report.wall_ms == pytest.approx(3 * 400, rel=0.2)
     assert report.parallel.strategy == "ulysses"
     assert {entry.backend for entry in report.ranks[0].attention} == {"flash", "math"}
+
+
+@pytest.mark.parametrize("every", [1, 12])
+def test_a_pause_that_the_loop_does_not_repeat_is_left_out_of_gains(tmp_path, every):
+    def program(attention, pause):
+        cluster = Cluster()
+        for layer in range(12):
+            cluster.each("matmul", 500)
+            cluster.ranks[0].host += pause * (layer % every == every // 2)
+            cluster.each("attention", attention, "efficient")
+            cluster.each("pointwise", 100)
+        return cluster
+
+    analysis = program(2000, 60_000).analyse(tmp_path)
+    lasting = 60_000 * (every == 1)
+    truth = saving(program(2000, lasting), program(1000, lasting))
+    assert analysis.predict(["flash"]).expected == pytest.approx(truth, abs=0.02)
+    assert ("host-pause" in [warning.id for warning in analysis.report.warnings]) == (every > 1)
+
+
+def test_unprofiled_timings_correct_a_host_that_tracing_slowed_tenfold(tmp_path):
+    cluster = Cluster()
+    for _ in range(100):
+        cluster.each("attention", 100, "efficient")
+        cluster.ranks[0].host += 500
+    timed = Analysis(replace(cluster.analyse(tmp_path).run, manifest=Manifest(step_ms=[12, 12], recorded_steps=1)))
+    assert timed.report.replay.unprofiled_ms.expected == pytest.approx(12, rel=0.1)
+
+
+def test_gains_on_recorded_pairs_that_set_no_constant():
+    pairs = json.loads((PAIRS / "measured.json").read_text())
+    errors = []
+    for name, pair in pairs.items():
+        if name.startswith("held-out"):
+            offered = {fix.id: fix.gain for found in analyze(PAIRS / f"{name}.json.gz").findings for fix in found.fixes}
+            errors.append(abs(offered[pair["fix"]].expected - pair["gain"]))
+    assert len(errors) > 10
+    assert np.mean(errors) <= 0.03
+    assert max(errors) <= 0.08

@@ -5,6 +5,7 @@ import random
 from dataclasses import dataclass, replace
 
 import pytest
+from machine import Cluster
 
 from spdiag.analyzers.diff import diff, noise
 from spdiag.analyzers.diff.markdown import to_markdown
@@ -177,3 +178,25 @@ def test_one_stalled_process_neither_hides_nor_makes_a_change():
     steady = [100, 101, 99, 100, 102]
     assert judge_repeats([100, 101, 99, 100, 400], [130, 131, 129, 132, 130]).verdict == "slower"
     assert judge_repeats(steady, [100, 101, 99, 100, 400]).verdict in ("same", "inconclusive")
+
+
+def test_a_disturbed_host_in_two_traced_steps_is_no_win(tmp_path):
+    def program(gaps):
+        cluster = Cluster()
+        rank = cluster.ranks[0]
+        for step, gap in enumerate(gaps):
+            start = rank.host
+            for _ in range(50):
+                rank.matmul(100)
+                rank.host += gap
+            rank.span("user_annotation", f"ProfilerStep#{step}", start, rank.host - start)
+        return cluster
+
+    def verdict(name, gaps):
+        for side, cluster in (("a", program(gaps)), ("b", program([130, 130]))):
+            (tmp_path / name / side).mkdir(parents=True)
+            cluster.analyse(tmp_path / name / side)
+        return diff(tmp_path / name / "a", tmp_path / name / "b").verdict
+
+    assert verdict("steady", [190, 190]) == "faster"
+    assert verdict("disturbed", [250, 130]) == "inconclusive"

@@ -1,17 +1,20 @@
 """The planner's answers from presets: what must hold of any of them, and the command around them."""
 
+import json
 import math
 import subprocess
 import sys
+from functools import cache
 
 import pytest
-from helpers import spdiag, spdiag_json
+from helpers import ROOT, spdiag, spdiag_json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spdiag.analyzers.plan import plan
 from spdiag.errors import SpdiagError
 from spdiag.specs.hardware import GPUS, find_gpu, gpu_named
+from spdiag.specs.workload import resolve
 
 
 def layouts(planning, gpus):
@@ -150,3 +153,20 @@ def test_devices_are_found_by_the_name_that_cuda_gives():
 def test_planning_needs_no_heavy_import():
     code = "import sys, spdiag.analyzers.plan.replan; print({'numpy', 'pandas', 'torch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_compute_agrees_with_emulated_ranks_on_an_h100():
+    """Sizes that the constants were not fitted to. One timing of 36 is far out, and stays in the data."""
+    errors = []
+    for timing in json.loads((ROOT / "tests" / "data" / "emulated-ranks.json").read_text())["timings"]:
+        if timing["role"] == "held-out":
+            workload = resolve(1, **timing["settings"], emulate=True)
+            asked = {name: timing["settings"][name] for name in ("size", "resolution", "frames", "layers")}
+            (chosen,) = (p for p in plans_for(**asked) if p.flags == " ".join(workload.parallel.flags()))
+            errors.append(abs(chosen.compute_ms / timing["step_ms"] - 1))
+    assert sum(error <= 0.1 for error in errors) >= 35
+
+
+@cache
+def plans_for(**settings):
+    return plan(gpu="h100", gpus=8, **settings).plans

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from spdiag import analyze
 from spdiag.fixes.program_advice import lasting_change
 from spdiag.profiler.agent.patches import Patches
 
@@ -128,6 +129,16 @@ def test_a_mask_is_dropped_only_while_it_is_all_true(device, mode):
         bias = torch.zeros(50, 50, dtype=q.dtype, device=device).masked_fill(~keys, -math.inf)
         assert_close(scaled_dot_product_attention(q, k, v, bias), exact(q, k, v, keys)[0])
         assert "hides" in use.obstacle
+
+
+@pytest.mark.parametrize("dropped", [False, True])
+def test_a_dropped_mask_is_no_longer_reported(tmp_path, dropped):
+    q, k, v = qkv("cpu")
+    with patched("drop-mask" if dropped else "flash"), torch.profiler.profile(record_shapes=True) as profiler:
+        scaled_dot_product_attention(q, k, v, torch.ones(50, 50, dtype=torch.bool))
+    profiler.export_chrome_trace(str(tmp_path / "trace.json"))
+    (entry,) = analyze(tmp_path).ranks[0].attention
+    assert entry.shape.masked != dropped
 
 
 @pytest.mark.parametrize("device", DEVICES)

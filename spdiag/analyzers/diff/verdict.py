@@ -14,6 +14,7 @@ from spdiag.analyzers.diff.steps import Alignment, Extent
 from spdiag.analyzers.report import Range
 
 _LEAST_ENQUEUE_GAIN = 0.15
+_SAME_WORK = 1.05  # between the busy times of two steps
 
 
 @dataclass(frozen=True)
@@ -134,6 +135,7 @@ def _from_traces(a: Analysis, b: Analysis, alignment: Alignment) -> Judgement:
         evidence, half_width = "steps", noise.margin(spread[0], spread[1], floor)
         reason = f"From traced time, the variation between steps and a noise floor of {floor:.1%}."
     else:
+        floor = math.hypot(floor, _unsteadiness(a), _unsteadiness(b))
         evidence, half_width = "noise-floor", floor
         reason = f"From traced time and a noise floor of {floor:.1%}; there are too few steps to measure the noise."
     change = noise.interval(new.expected / old.expected, half_width, others)
@@ -177,6 +179,16 @@ def _step_spread(side: Analysis) -> noise.Estimate | None:
     spans = [step.span_ms for step in side.report.ranks[0].steps if step.span_ms > 0]
     # The first and last step also hold what surrounds the loop.
     return noise.estimate(spans[1:-1]) if len(spans) >= 5 else None
+
+
+def _unsteadiness(side: Analysis) -> float:
+    """Too few steps give no variance, but if they did the same work in different times, the host was disturbed."""
+    steps = side.report.ranks[0].steps
+    spans = [step.span_ms for step in steps]
+    busy = [step.span_ms - step.time_ms["idle_sync"] - step.time_ms["idle_other"] for step in steps]
+    if len(steps) < 2 or min(busy) <= 0 or max(busy) > _SAME_WORK * min(busy):
+        return 0.0
+    return math.log(max(spans) / min(spans)) / math.sqrt(len(steps))
 
 
 def _floor(a: Analysis, b: Analysis, unprofiled: bool) -> float:

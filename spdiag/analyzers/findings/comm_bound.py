@@ -6,8 +6,8 @@ and waiting for the last rank, and gives the bus bandwidth as nccl-tests defines
 **Fix.** `replan`: another parallel layout on the same GPUs, priced by the planner with the bandwidth that this run
 reached. Equal within rounding. When most of the time is waiting, look at `straggler` first.
 
-**Limits.** `replan` has no price when the model cannot be told from the trace, when no other layout is faster, or
-when the ranks shared a GPU. It describes another run, so it is left out of "all fixes together".
+**Limits.** `replan` has no price when the model cannot be told from the trace, or when the run says that its ranks
+shared a GPU. It describes another run, so it is left out of "all fixes together".
 """
 
 from spdiag.analyzers.context import Context

@@ -1,9 +1,9 @@
 """One rank keeps the others waiting.
 
 **Pattern.** Summed over the collectives that it reaches last, one rank is late by at least 3% of the wall time (15%
-on a CPU), by twice as much as the other ranks on average, and by more than their jitter explains.
-It may be late at only a few. A late start of its recording does
-not count. The evidence compares what it did before those collectives with what its peers did.
+on a CPU), by twice as much as the other ranks on average, and by more than their jitter explains. It may be late at
+only a few. A late start of its recording does not count. The evidence compares what it did before those collectives
+with what its peers did.
 
 **Fix.** `balance`: give it the same work as its peers. Priced by shortening its kernels and its host work, in those
 stretches only, to theirs.
@@ -91,6 +91,9 @@ def diagnose(context: Context) -> Diagnosis | None:
         f"Before them it spends {cause[1]:,.1f} ms more than its peers {doing}",
         *([f"Longest on its host before the worst: {name}"] if (name := _longest_span(rank, *worst.host)) else []),
     ]
+    first_peer = min(each.extent[0] - each.timeline.origin for each in context.ranks)
+    if (later := rank.extent[0] - origin - first_peer) > WORTH_FIXING * totals[index]:
+        evidence.append(f"Its trace also starts {later / 1e6:,.1f} ms later; the wait for that is not counted here")
     summary = f"Rank {rank.timeline.rank} keeps the other ranks waiting for {totals[index] / 1e6:,.1f} ms."
     finding = Finding(ID, summary, evidence, fixes=[], rank=rank.timeline.rank, window=rank.window(*worst.device))
     advice = f"Remove or share out rank {rank.timeline.rank}'s extra work."

@@ -7,6 +7,7 @@ import numpy as np
 from spdiag.analyzers.replay.change import Change, Outlook
 from spdiag.analyzers.replay.graph import Graph, Times
 from spdiag.analyzers.replay.model import Edges, Nodes
+from spdiag.analyzers.replay.overhead import USUAL_CORRECTION, Overhead, fit_correction
 from spdiag.analyzers.replay.pauses import one_off_pauses
 from spdiag.analyzers.report import BUCKETS, Range, ReplayReport
 from spdiag.analyzers.timeline import Bucket, Timeline
@@ -14,16 +15,6 @@ from spdiag.traces.tables import Floats, Mask
 
 TOLERANCE = 0.02  # a replay further than this from the recorded time widens every range
 
-# On an H100 host, tracing with shapes took a launch-bound run from 62 to 130 ms: about 5 µs an event, and up to
-# 60% of the host's time. A correction of 1 removes that much; a lighter setting or a slower host has less.
-_EVENT_COST_NS = 5_000
-_MOST_OF_A_GAP = 0.6
-_CORRECTION = Range(0.2, 0.75, 1.1)
-_USUAL_MOST = 1.5
-# Unprofiled timings can demand more, as on a host that tracing slows badly. From here to 2.5 the rest of the host's time shrinks.
-_TRIED_CORRECTIONS = np.linspace(0, _USUAL_MOST, 16)
-_FURTHER_CORRECTIONS = np.linspace(0, _USUAL_MOST + 1, 26)
-_UNEXPLAINED = 0.1  # of the wall time; less may be the device's own drift
 _DISPATCH_NS = 60_000  # host time beyond this for each event is the program's own work, which no graph removes
 _HEAVY_NS = 200_000  # matrix products and attention this long hold a GPU at its power limit
 _COOL = 0.7  # a GPU that is busy for less of the time than this stays below that limit
@@ -45,15 +36,16 @@ class Replay:
         self._launch_of = np.full(len(nodes.gap) + 1, len(nodes.gap))  # a spare place stands for no launch
         launched = nodes.on_host[edges.source] & ~nodes.on_host[edges.target]
         self._launch_of[edges.target[launched]] = edges.source[launched]
-        self._pauses = self._find_pauses()
-        self._gap_overhead = np.minimum(_MOST_OF_A_GAP * (nodes.gap - self._pauses), _EVENT_COST_NS * nodes.gap_events)
+        self._overhead = Overhead(nodes, self._find_pauses())
         self._heavy_share = _heavy_share(timelines)
         self._busy_ns = max(int(line.work.duration[line.work.is_compute].sum()) for line in timelines)
 
         self.replayed_ns = float(self.walls([(Change(), 0.0)])[0])
         self.error = self.replayed_ns / wall_ns - 1
         self.calibrated = unprofiled_ns is not None
-        self.correction = self._calibrate(unprofiled_ns) if unprofiled_ns else _CORRECTION
+        self.correction = (
+            fit_correction(self._unchanged, unprofiled_ns, TOLERANCE) if unprofiled_ns else USUAL_CORRECTION
+        )
         corrections = (self.correction.low, self.correction.expected, self.correction.high)
         self._base = self.walls([(Change(), correction) for correction in corrections])
 
@@ -66,24 +58,8 @@ class Replay:
         known = launches < len(self.nodes.gap)
         return one_off_pauses(self.nodes, launches[known], work.name[rows[known]])
 
-    def _calibrate(self, unprofiled: Range) -> Range:
-        """The corrections under which the replay takes as long as the run did without the profiler."""
-        tried = _TRIED_CORRECTIONS
-        walls = self.walls([(Change(), float(correction)) for correction in tried])
-        if walls[-1] > (1 + _UNEXPLAINED) * unprofiled.expected:
-            further = self.walls([(Change(), float(correction)) for correction in _FURTHER_CORRECTIONS])
-            if further[-1] <= (1 + _UNEXPLAINED) * unprofiled.expected:  # else the device itself was slower
-                tried, walls = _FURTHER_CORRECTIONS, further
-        if walls[0] - walls[-1] < TOLERANCE * walls[0]:  # the host hardly matters, so timings cannot tell
-            return _CORRECTION
-        slowest, usual, fastest = (
-            float(np.interp(-time, -walls, tried))
-            for time in (unprofiled.high * (1 + TOLERANCE), unprofiled.expected, unprofiled.low * (1 - TOLERANCE))
-        )
-        # Once the device is the limit, a larger correction fits as well as the usual one; do not chase noise.
-        if slowest <= _CORRECTION.expected <= fastest and fastest - slowest > 0.5:
-            usual = _CORRECTION.expected
-        return Range(slowest, usual, min(fastest, max(usual, _CORRECTION.high)))
+    def _unchanged(self, corrections: Floats) -> Floats:
+        return self.walls([(Change(), correction) for correction in corrections.tolist()])
 
     def walls(self, scenarios: Sequence[tuple[Change, float]]) -> Floats:
         """The wall time under each change and correction."""
@@ -97,13 +73,7 @@ class Replay:
 
     def _apply(self, change: Change, correction: float) -> tuple[Floats, Floats, Floats]:
         nodes, host = self.nodes, self._host
-        usual = min(correction, _USUAL_MOST)
-        gap = nodes.gap - usual * self._gap_overhead
-        gap -= np.interp(correction, (_CORRECTION.low, _CORRECTION.expected), (0, 1)) * self._pauses
-        gap[host] *= 1 - (correction - usual)
-        duration = np.maximum(
-            nodes.duration - usual * nodes.overhead - min(correction / _CORRECTION.low, 1) * nodes.stall, 0
-        )
+        gap, duration = self._overhead.removed(correction)
         if change.scales:
             factor = np.full(len(gap) + 1, np.inf)  # rows without a node of their own land in the spare place
             for scale in change.scales:
@@ -185,7 +155,7 @@ class Replay:
             calibrated=self.calibrated,
             critical_path_ms={name: ns / 1e6 for name, ns in parts.items() if ns > 0},
             critical_rank_ms=by_rank,
-            one_off_pause_ms=float(self._pauses.sum()) / 1e6,
+            one_off_pause_ms=float(self._overhead.pauses.sum()) / 1e6,
         )
         return report, critical
 
