@@ -5,7 +5,7 @@ from spdiag.analyzers.plan.results import Dropped, Plan
 
 _TOO_CLOSE = 0.05  # the compute model errs by about this much from one layout to the next
 _CAUSES = {
-    "launch": "the host cannot launch kernels any faster",
+    "launch": "the host cannot launch kernels any faster (see --cuda-graph)",
     "communication": "communication takes {share:.0%} of the step",
     "compute": "communication takes {share:.0%} of the step, and smaller kernels run less efficiently",
 }
