@@ -176,7 +176,7 @@ def predicted_gain(analysis: Analysis, name: str, kept: Sequence[str]) -> Range 
     """What the replay says that a fix saves of the time left after `kept`, which is what a trial measures."""
     priced = {offer.id: offer.gain for finding in analysis.report.findings for offer in finding.fixes if offer.gain}
     earlier = [other for other in kept if other in priced]
-    if name not in priced or not earlier:
+    if name not in priced or not earlier or name == "replan":  # which describes another run
         return priced.get(name)
     before, after = analysis.predict(earlier), analysis.predict([*earlier, name])
     if before is None or after is None or before.high >= 1:

@@ -11,6 +11,13 @@ from spdiag.errors import SpdiagError
 from spdiag.profiler.supervisor import DEFAULT_TIMEOUT, Progress, supervise
 from spdiag.specs.workload import Workload, resolve
 
+# The profiler's small allocations split glibc's freed blocks, so that every traced tensor faults in new pages and a
+# CPU run takes twice as long. Without the small-block caches, and with nothing returned to the system, they do not.
+_STEADY_HEAP = {
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(4 << 30),
+}
 _launches = count()
 
 
@@ -81,6 +88,7 @@ def _environment(workload: Workload, rank: int, local_rank: int) -> dict[str, st
     if workload.device == "cpu":
         # One core stands in for one GPU, as under torchrun, so that rank counts can be compared.
         environment["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", "1")
+        environment |= {name: os.environ.get(name, value) for name, value in _STEADY_HEAP.items()}
     if workload.share_gpu:
         # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
         environment |= {"NCCL_HOSTID": f"spdiag-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}

@@ -47,14 +47,11 @@ SPEEDS = (
     ),
     Speed("blackwell-rtx", "efficient", 2.1, 2.54, 2.9, _ISSUE),
     Speed("blackwell", "cudnn", 0.3, 0.45, 0.9, ASSUMED),
-    *(
-        Speed("cpu", "math", *times, _ON_CPU, masked, head_size, keys)
-        for keys, head_size, times in ((SHORT, None, (1.6, 2.3, 4.9)), (None, 32, (2.4, 4.5, 5.3)))
-        for masked in (False, True)
-    ),
-    *(Speed("cpu", "math", 2.4, 3.3, 4.5, _ON_CPU, masked) for masked in (False, True)),
+    # On a CPU the slow end is page faults, which depend on the allocator.
+    *(Speed("cpu", "math", 1.5, 2.1, 4.9, _ON_CPU, masked, keys=SHORT) for masked in (False, True)),
+    *(Speed("cpu", "math", 2.0, 3.0, 5.3, _ON_CPU, masked) for masked in (False, True)),
     Speed("cpu", "hand-written", 0.85, 1.2, 3.7, _ON_CPU, keys=SHORT),
-    Speed("cpu", "hand-written", 1.5, 3.6, 5.3, _ON_CPU),
+    Speed("cpu", "hand-written", 1.3, 2.8, 5.5, _ON_CPU),
     Speed("cpu", "flash", 1.0, 1.05, 1.4, _ON_CPU, masked=True),
     Speed("", "flash", 1.0, 1.0, 1.0, MEASURED),
     Speed("", "cudnn", 0.7, 1.0, 1.25, ASSUMED),

@@ -1,10 +1,13 @@
 import runpy
+from dataclasses import replace
 
 import pytest
 from helpers import H100, ROOT
 from machine import Cluster, finding, ring, saving, ulysses
 
 from spdiag import analyze
+from spdiag.analyzers.analysis import Analysis
+from spdiag.traces.manifest import Manifest
 
 
 def single(tmp_path, layer, **options):
@@ -231,3 +234,16 @@ def test_nothing_is_priced_when_one_rank_lacks_its_kernels(tmp_path):
     report = cluster.analyse(tmp_path).report
     assert report.findings == []
     assert "rank 0" in next(warning.message for warning in report.warnings if warning.id == "no-device-events")
+
+
+@pytest.mark.parametrize("also_unprofiled", [False, True])
+def test_a_rank_that_is_late_only_under_the_profiler_is_not_worth_fixing(tmp_path, also_unprofiled):
+    def delay(cluster, layer):
+        cluster.ranks[1].pointwise(30_000 if layer == 5 else 1)
+
+    slow = ulysses(2, layers=10, before_layer=delay)
+    for rank in slow.ranks:
+        rank.span("user_annotation", "ProfilerStep#0", 0, rank.host)
+    step_ms = (slow if also_unprofiled else ulysses(2, layers=10)).wall / 1e3
+    run = replace(slow.analyse(tmp_path).run, manifest=Manifest(step_ms=[step_ms], recorded_steps=1))
+    assert finding(Analysis(run), "straggler").worth_fixing == also_unprofiled

@@ -1,7 +1,7 @@
 """Communication that no compute hides takes a large share of the time.
 
-**Pattern.** Exposed communication is at least 15% of the wall time. The evidence splits it by kind into transfer
-and waiting for the last rank, and gives the bus bandwidth as nccl-tests defines it.
+**Pattern.** Exposed communication is at least 15% of the wall time (25% on a CPU). The evidence splits it by kind
+into transfer and waiting for the last rank, and gives the bus bandwidth as nccl-tests defines it.
 
 **Fix.** `replan`: another parallel layout on the same GPUs, priced by the planner with the bandwidth that this run
 reached. Equal within rounding. When most of the time is waiting, look at `straggler` first.
@@ -16,11 +16,13 @@ from spdiag.analyzers.report import Collective, Finding
 
 ID = "comm-bound"
 _LEAST_SHARE = 0.15
+_LEAST_SHARE_ON_CPU = 0.25  # gloo's threads wait for a core, and more so under the profiler
 
 
 def diagnose(context: Context) -> Diagnosis | None:
     report = context.report
-    if (share := context.share(sum(rank.exposed_comm_ms for rank in report.ranks) * 1e6)) < _LEAST_SHARE:
+    least = _LEAST_SHARE if context.timelines[0].work.on_device else _LEAST_SHARE_ON_CPU
+    if (share := context.share(sum(rank.exposed_comm_ms for rank in report.ranks) * 1e6)) < least:
         return None
     rank = max(context.ranks, key=lambda rank: report.ranks[rank.index].exposed_comm_ms)
     kinds = report.ranks[rank.index].collectives

@@ -7,7 +7,7 @@ collective, which take longer than one pass over the same data would.
 priced as one pass at the GPU's copy bandwidth.
 
 **Limits.** Without shapes, and on a device whose copy bandwidth is not in the table, the range is wider. A custom
-kernel is taken to be fused already.
+kernel is taken to be fused already. On a CPU, where Triton does not run, the fix may gain nothing.
 """
 
 from collections import Counter
@@ -28,6 +28,7 @@ _SHORTEST_PASS_NS = 2_500
 _OF_COPY_BANDWIDTH = np.array([0.8, 0.94, 1.0])  # what a fused kernel reaches: at worst, expected, at best
 _OF_FASTEST_COPY = np.array([0.4, 0.7, 1.0])  # the same, where only the trace's own copies tell the bandwidth
 _OF_LONGEST_STAGE = np.array([1.0, 0.5, 0.3])  # one pass, where sizes are unknown
+_GAINED_ON_CPU = np.array([0.0, 0.4, 1.0])  # where there is no Triton, and torch's own gather must do
 
 
 def diagnose(context: Context) -> Diagnosis | None:
@@ -94,5 +95,7 @@ def _one_pass(rank: Rank) -> tuple[Ints, Floats] | None:
         sized, moved / bandwidth + _SHORTEST_PASS_NS, largest_stage(duration)[:, None] * _OF_LONGEST_STAGE
     )
     factors = np.minimum(one_pass / np.bincount(chain, duration)[:, None], 1)[chain]
+    if not work.on_device:
+        factors = 1 - (1 - factors) * _GAINED_ON_CPU
     shorter = factors[:, 1] < 0.9
     return (rows[shorter], factors[shorter]) if shorter.any() else None

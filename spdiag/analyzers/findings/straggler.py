@@ -9,7 +9,7 @@ with what its peers did.
 stretches only, to theirs.
 
 **Limits.** Needs the traces of at least two ranks of a group. Between hosts, lateness is only as good as the
-estimated clock offset.
+estimated clock offset. If the run's unprofiled steps were faster by about the lateness, the range starts at zero.
 """
 
 from collections import Counter, defaultdict
@@ -31,6 +31,7 @@ ID = "straggler"
 _LEAST_SHARE_ON_CPU = 0.15  # ranks there compete for cores with everything else
 _MOST_PRICED = 400  # the latest arrivals
 _EVENED_OUT = (0.7, 1.0, 1.0)
+_EVENED_OUT_IF_PASSING = (0.0, 0.5, 1.0)
 
 
 @dataclass(frozen=True)
@@ -74,8 +75,12 @@ def diagnose(context: Context) -> Diagnosis | None:
         ratio = float(np.mean([span.host_ns for span in spans.values()])) / max(own.host_ns, 1)
         hurries.append((own.host[0] - origin, own.host[1] - origin, min(ratio, 1.0)))
 
+    report = context.report
+    slowed_ms = report.wall_ms - report.step_ms * report.steps if report.step_ms and report.steps else 0.0
+    passing = slowed_ms * 1e6 > 0.8 * totals[index]
+
     def change(case: int) -> Change:
-        by = _EVENED_OUT[case]
+        by = (_EVENED_OUT_IF_PASSING if passing else _EVENED_OUT)[case]
         return Change(
             scales=[Scale(index, rows, 1 - by * (1 - factor)) for rows, factor in scales],
             hurries=[Hurry(index, start, end, 1 - by * (1 - factor)) for start, end, factor in hurries],
@@ -91,6 +96,10 @@ def diagnose(context: Context) -> Diagnosis | None:
         f"Before them it spends {cause[1]:,.1f} ms more than its peers {doing}",
         *([f"Longest on its host before the worst: {name}"] if (name := _longest_span(rank, *worst.host)) else []),
     ]
+    if passing:
+        evidence.append(
+            f"The unprofiled steps were {slowed_ms:,.1f} ms faster, so it may be late only in this recording"
+        )
     first_peer = min(each.extent[0] - each.timeline.origin for each in context.ranks)
     if (later := rank.extent[0] - origin - first_peer) > WORTH_FIXING * totals[index]:
         evidence.append(f"Its trace also starts {later / 1e6:,.1f} ms later; the wait for that is not counted here")

@@ -48,8 +48,7 @@ def read_recording(report: Report, manifest: Manifest | None, guided: bool | Non
     gpu = find_gpu(rank.device)
     device = Device.from_table(gpu or GPUS["h100"])
     if gpu is None:
-        on_cpu = any(warning.id == "no-device-events" for warning in report.warnings)
-        device = replace(device, label=rank.device or "the recorded device", is_gpu=not on_cpu)
+        device = replace(device, label=rank.device or "the recorded device", is_gpu=rank.device != "cpu")
 
     work = count_step(job, layout, device)
     step, unsharded = _split_stages(rank, steps)

@@ -16,6 +16,8 @@ from spdiag.traces.manifest import Manifest
 _EXCHANGES = ("all_to_all", "ring_p2p", "all_gather")
 # One collective's bandwidth is an uncertain guide to another's.
 _SLOWEST, _FASTEST = 0.6, 1.4
+# The least factor by which a saving may be off: none has been checked on real links, and a roofline knows no caches.
+_DOUBT, _DOUBT_ON_CPU = 1.4, 2.5
 _LEAST_GAIN = 0.02  # below which the model cannot tell two layouts apart
 
 
@@ -58,7 +60,11 @@ def price_replan(report: Report, manifest: Manifest | None) -> Replan | None:
     saved = savings[best]
     # Without the other ranks' traces, what looks like transfer may be waiting, which any layout keeps.
     waits_known = all(c.transfer_ms is not None for c in report.ranks[0].collectives if c.kind in _EXCHANGES)
-    gain = Range(share(saved.low) * waits_known, share(saved.expected), share(saved.high))
+    doubt = _DOUBT if cluster.device.is_gpu else _DOUBT_ON_CPU
+    low, high = min(saved.low, saved.expected / doubt), max(saved.high, saved.expected * doubt)
+    if cluster.device.is_gpu:  # where host costs do not add to the step, no more than the transfers can go
+        high = min(high, max(saved.high, (saved.expected + exposed) / 2))
+    gain = Range(share(low) * waits_known, share(saved.expected), share(high))
     if gain.expected < _LEAST_GAIN:
         return Replan(gain, f"{label(best)} would take about as long as {label(current)} {where}, {speed}.")
     return Replan(gain, f"Run {label(best)} in place of {label(current)} {where} (predicted {speed}).")
