@@ -182,7 +182,8 @@ def predicted_gain(analysis: Analysis, name: str, kept: Sequence[str]) -> Range 
     if before is None or after is None or before.high >= 1:
         return None
     low, expected, high = (1 - (1 - a) / (1 - b) for b, a in zip(astuple(before), astuple(after), strict=True))
-    return Range(min(low, expected, high), expected, max(low, expected, high))
+    lowest = max(min(low, expected, high), min(priced[name].low, expected, 0.0))  # below that is the ranges' rounding
+    return Range(lowest, expected, max(low, expected, high))
 
 
 def _compound(kept: Sequence[Outcome]) -> Range | None:

@@ -60,7 +60,20 @@ def workload_here(**settings: Any) -> Workload:
             raise SpdiagError(f"torchrun started more ranks here than there are GPUs ({gpus}); add --share-gpu")
         settings["ranks"] = job.world_size
         gpus = gpus and job.world_size
-    return resolve(gpus, **settings)
+    workload = resolve(gpus, **settings)
+    if workload.device == "cpu" and sys.platform == "linux":
+        _check_memory(workload, 1 if job or workload.emulate else workload.ranks)
+    return workload
+
+
+def _check_memory(workload: Workload, ranks: int) -> None:
+    """A GPU refuses an allocation, but Linux grants it and then kills some process, not always ours."""
+    weights = workload.layers * workload.spec.layer_parameters * (4 if workload.dtype == "float32" else 2)
+    if ranks * weights > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise SpdiagError(
+            f"{workload.layers} layers of {workload.model} {workload.size} need {ranks * weights / 1e9:,.0f} GB for "
+            f"their weights, and this machine has {memory / 1e9:,.0f} GB; use fewer --layers or a smaller --size"
+        )
 
 
 def launch(

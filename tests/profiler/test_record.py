@@ -9,6 +9,8 @@ import psutil
 import pytest
 from helpers import spdiag, spdiag_json
 
+from spdiag.errors import SpdiagError
+from spdiag.profiler.launch import workload_here
 from spdiag.specs.workload import Workload
 
 SMALL = ["--device", "cpu", "--resolution", "80x48", "--frames", "9", "--layers", "1", "--steps", "2"]
@@ -99,3 +101,8 @@ def test_one_gpu_stands_in_for_several_and_the_report_says_so(tmp_path, flag, wa
     report = spdiag_json("profile", "--size", "tiny", "--sp", "ring", "--ranks", 2, flag, "--out", tmp_path / "run")
     assert warning in [notice["id"] for notice in report["warnings"]]
     assert len(report["ranks"]) == traces
+
+
+def test_weights_that_exceed_the_machine_are_refused_before_launch():
+    with pytest.raises(SpdiagError, match="GB for their weights"):
+        workload_here(device="cpu", size="14b", sp="ring", ranks=512)

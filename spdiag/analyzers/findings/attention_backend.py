@@ -14,7 +14,7 @@ gain are swapped.
 
 from spdiag.analyzers.backends import Group, Swap, estimate_swap, swappable_groups
 from spdiag.analyzers.context import Context
-from spdiag.analyzers.findings.base import Diagnosis, Proposal, outlook
+from spdiag.analyzers.findings.base import Diagnosis, Proposal, outlook, percent
 from spdiag.analyzers.replay.change import Change
 from spdiag.analyzers.report import WORTH_FIXING, Finding
 from spdiag.specs.engines import REFERENCE
@@ -50,7 +50,7 @@ def diagnose(context: Context) -> Diagnosis | None:
     work, row = main.rank.timeline.work, main.calls[0].rows[0]
     finding = Finding(
         ID,
-        f"Attention runs on {what} for {share:.0%} of the time, and {ending}.",
+        f"Attention runs on {what} for {percent(share)} of the time, and {ending}.",
         evidence,
         fixes=[],
         window=main.rank.window(work.start[row], work.end[row]),

@@ -11,7 +11,7 @@ the end, cut those keys off instead.
 
 from spdiag.analyzers.backends import Group, Swap, estimate_swap, swappable_groups
 from spdiag.analyzers.context import Context
-from spdiag.analyzers.findings.base import Diagnosis, Proposal, outlook
+from spdiag.analyzers.findings.base import Diagnosis, Proposal, outlook, percent
 from spdiag.analyzers.replay.change import Change
 from spdiag.analyzers.report import Finding
 
@@ -27,7 +27,7 @@ def diagnose(context: Context) -> Diagnosis | None:
     work, row = main.rank.timeline.work, main.calls[0].rows[0]
     finding = Finding(
         ID,
-        f"Attention with a mask takes {context.share(sum(group.ns for group, _ in swaps)):.0%} of the time, "
+        f"Attention with a mask takes {percent(context.share(sum(group.ns for group, _ in swaps)))} of the time, "
         f"on the {main.backend} backend.",
         [*[group.describe() for group, _ in swaps if group.rank is main.rank][:3], f"Speeds: {swaps[0][1].source}."],
         fixes=[],

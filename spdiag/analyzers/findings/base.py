@@ -30,3 +30,7 @@ class Diagnosis:
 def outlook(change: Callable[[int], Change]) -> Outlook:
     """From a function of the case: 0 for the worst, 1 for the expected and 2 for the best."""
     return change(0), change(1), change(2)
+
+
+def percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.01 else "under 1%"

@@ -34,6 +34,7 @@ def diagnose(context: Context) -> Diagnosis | None:
         f"blocked {site.blocked_ms:,.1f} ms, then idle {site.idle_ms:,.1f} ms"
         for site in sites[:4]
     ]
+    evidence.append("A sync also empties the launch queue; the price counts the gaps until it has filled again.")
     if not any(site.source for site in sites):
         evidence.append("Record with stacks (with_stack=True, or `spdiag profile --stacks`) to see the source line.")
     syncs = rank.timeline.syncs

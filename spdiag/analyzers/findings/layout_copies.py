@@ -15,7 +15,7 @@ from collections import Counter
 import numpy as np
 
 from spdiag.analyzers.context import Context, Rank
-from spdiag.analyzers.findings.base import Diagnosis, Proposal, outlook
+from spdiag.analyzers.findings.base import Diagnosis, Proposal, outlook, percent
 from spdiag.analyzers.hosttree import take
 from spdiag.analyzers.layout import bytes_written
 from spdiag.analyzers.replay.change import Change, Scale
@@ -51,9 +51,10 @@ def diagnose(context: Context) -> Diagnosis | None:
     ]
     if source := tree.source(int(work.host[longest])):
         evidence.append(f"The longest is launched from {source}.")
+    share = percent(context.share(sum(totals)))
     finding = Finding(
         ID,
-        f"Layout copies around {served[0].serves.replace('_', '-')} take {context.share(sum(totals)):.0%} of the time.",
+        f"Layout copies around {served[0].serves.replace('_', '-')} take {share} of the time.",
         evidence,
         fixes=[],
         window=rank.window(work.start[longest], work.end[longest]),

@@ -100,10 +100,9 @@ def diagnose(context: Context) -> Diagnosis | None:
         evidence.append(
             f"The unprofiled steps were {slowed_ms:,.1f} ms faster, so it may be late only in this recording"
         )
-    first_peer = min(each.extent[0] - each.timeline.origin for each in context.ranks)
-    if (later := rank.extent[0] - origin - first_peer) > WORTH_FIXING * totals[index]:
-        evidence.append(f"Its trace also starts {later / 1e6:,.1f} ms later; the wait for that is not counted here")
-    summary = f"Rank {rank.timeline.rank} keeps the other ranks waiting for {totals[index] / 1e6:,.1f} ms."
+    summary = f"Rank {rank.timeline.rank} keeps the other ranks waiting for {totals[index] / 1e6:,.1f} ms"
+    later = rank.extent[0] - origin - min(each.extent[0] - each.timeline.origin for each in context.ranks)
+    summary += f", not counting its {later / 1e6:,.1f} ms later start." if later > 0.1 * totals[index] else "."
     finding = Finding(ID, summary, evidence, fixes=[], rank=rank.timeline.rank, window=rank.window(*worst.device))
     advice = f"Remove or share out rank {rank.timeline.rank}'s extra work."
     return Diagnosis(finding, [Proposal("balance", advice, "bit-exact", outlook(change))])
