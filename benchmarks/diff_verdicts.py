@@ -12,7 +12,6 @@ import argparse
 import gc
 import multiprocessing
 import random
-import shutil
 import sys
 import time
 from collections import Counter
@@ -24,12 +23,11 @@ from pathlib import Path
 from statistics import median, pstdev
 
 import torch
-from isal import igzip
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from spdiag.analyzers.analysis import Analysis
 from spdiag.analyzers.diff import Diff, compare
-from spdiag.profiler.runfolder import new_manifest
+from spdiag.profiler.runfolder import new_manifest, pack_trace
 from spdiag.reference_impl.pipeline import Pipeline
 from spdiag.specs.workload import Workload, resolve
 from spdiag.traces.load import load_run
@@ -81,8 +79,7 @@ def record(workload: Workload, folder: Path, parent: Connection) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     plain = folder / "trace.json"
     profiler.export_chrome_trace(str(plain))
-    with plain.open("rb") as source, igzip.open(folder / trace_name(0), "wb") as target:
-        shutil.copyfileobj(source, target)
+    pack_trace(plain, folder / trace_name(0))
     plain.unlink()
     device = torch.cuda.get_device_name() if on_gpu else "cpu"
     write_manifest(

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from rich.table import Table
 from rich.text import Text
 
-from spdiag.analyzers.report import BUCKETS, Finding, Fix, Period, Range, RankReport, Report
+from spdiag.analyzers.report import BUCKETS, WORTH_FIXING, Finding, Fix, Period, Range, RankReport, Report
 from spdiag.cli.output import out, plain
 
 if TYPE_CHECKING:
@@ -154,7 +154,7 @@ def _findings(report: Report, full: bool) -> None:
 
 
 def _doubt(gain: Range) -> str:
-    return "uncertain" if gain.expected >= 0.03 else "not worth fixing"
+    return "uncertain" if gain.expected >= WORTH_FIXING else "not worth fixing"
 
 
 def _finding(finding: Finding, full: bool) -> None:

@@ -1,7 +1,5 @@
 """Try a run's fixes, best first, each on top of those already kept."""
 
-import os
-import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
@@ -14,7 +12,7 @@ from spdiag.fixes.reference import ReferenceTarget
 from spdiag.fixes.trial import Target
 from spdiag.fixes.verdicts import Outcome, judge
 from spdiag.profiler.launch import under_torchrun
-from spdiag.profiler.runfolder import destination, unused
+from spdiag.profiler.runfolder import destination, is_free, unused
 from spdiag.profiler.supervisor import Progress, quiet
 from spdiag.traces.load import load_run
 from spdiag.traces.manifest import Manifest, read_manifest
@@ -78,7 +76,7 @@ def fix(
     if out is None:
         named = run if run.name not in ("", "..") else run.resolve()
         out = unused(named.with_name(f"{named.name}-fixed"))
-    elif os.path.lexists(out) and not (Path(out).is_dir() and not any(Path(out).iterdir())):
+    elif not is_free(out):
         raise SpdiagError(f"{out} exists already; choose another --out")
     out = destination(out, "fixed")
     target = _target(run, manifest, yes, confirm, progress)
@@ -113,10 +111,9 @@ def fix(
 def _target(
     run: Path, manifest: Manifest, yes: bool, confirm: Callable[[str], bool] | None, progress: Progress
 ) -> Target:
-    if manifest.command:
+    if command := manifest.shell_command:
         from spdiag.fixes.program import ProgramTarget
 
-        command = f"cd {shlex.quote(manifest.cwd or '.')} && {shlex.join(manifest.command)}"
         if yes:
             progress(f"Running the stored command several times: {command}")
         elif not (confirm and confirm(command)):

@@ -17,6 +17,7 @@ from spdiag.profiler import branches_command, branches_outputs
 from spdiag.profiler.branches_command import Command, is_spdiag_profile
 from spdiag.profiler.branches_git import Checkout, checkouts, has_uncommitted_changes, repository_root
 from spdiag.profiler.program import profile_program
+from spdiag.profiler.runfolder import is_free
 from spdiag.profiler.supervisor import Progress, quiet
 from spdiag.traces.load import load_run
 from spdiag.traces.manifest import read_manifest
@@ -60,7 +61,7 @@ def diff_git(
         raise SpdiagError("give the command to run as words after --, as in `--git main HEAD -- python generate.py`")
     if repeats < LEAST_REPEATS:
         raise SpdiagError(f"--repeats must be at least {LEAST_REPEATS} to measure the noise, not {repeats}")
-    if out is not None and os.path.lexists(out) and not (Path(out).is_dir() and not any(Path(out).iterdir())):
+    if out is not None and not is_free(out):
         raise SpdiagError(f"{out} already exists; choose a new folder for --out")
     here = Path(cwd or ".").resolve()
     repository = repository_root(here)

@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 from spdiag.errors import SpdiagError
-from spdiag.profiler.supervisor import DEFAULT_TIMEOUT, Progress, supervise
+from spdiag.profiler.supervisor import DEFAULT_TIMEOUT, Progress, check_timeout, supervise
 from spdiag.specs.workload import Workload, resolve
 
 # The profiler's small allocations split glibc's freed blocks, so that every traced tensor faults in new pages and a
@@ -44,10 +44,6 @@ def gpu_count(device: str | None = None) -> int:
     return torch.cuda.device_count()
 
 
-def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
 def workload_here(**settings: Any) -> Workload:
     """Complete `settings` for this machine, or for the job that torchrun started; refuse what cannot run."""
     gpus = gpu_count(settings.get("device"))
@@ -68,7 +64,7 @@ def workload_here(**settings: Any) -> Workload:
 
 def _check_memory(workload: Workload, ranks: int) -> None:
     """A GPU refuses an allocation, but Linux grants it and then kills some process, not always ours."""
-    weights = workload.layers * workload.spec.layer_parameters * (4 if workload.dtype == "float32" else 2)
+    weights = workload.layers * workload.spec.layer_parameters * workload.element_bytes
     if ranks * weights > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise SpdiagError(
             f"{workload.layers} layers of {workload.model} {workload.size} need {ranks * weights / 1e9:,.0f} GB for "
@@ -80,8 +76,7 @@ def launch(
     module: str, workload: Workload, progress: Progress, timeout: float = DEFAULT_TIMEOUT, **job: Any
 ) -> dict[str, Any]:
     """Run `module` on the workload's ranks. Under torchrun, every process supervises the one rank it stands for."""
-    if not timeout > 0:
-        raise SpdiagError(f"--timeout must be above 0, not {timeout:g}")
+    check_timeout(timeout)
     job |= {"workload": workload.to_dict(), "timeout": timeout, "rendezvous": None}
     if torchrun := under_torchrun():
         # torchrun's store outlives our ranks, so each launch needs keys of its own.

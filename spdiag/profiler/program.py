@@ -14,7 +14,7 @@ from spdiag.profiler.agent.messages import PLAN_VARIABLE, SHORTEST_LOOP, Plan, R
 from spdiag.profiler.program_folder import fill, publish_or_join, stored_manifest
 from spdiag.profiler.program_launch import Launch, Program, gather, launch
 from spdiag.profiler.runfolder import destination, stage
-from spdiag.profiler.supervisor import Progress, quiet
+from spdiag.profiler.supervisor import Progress, check_timeout, quiet
 
 # Variables that choose an engine's kernel. They are kept with the run, so that `spdiag fix` starts from the same one.
 KEPT_VARIABLES = ("DIFFUSERS_ATTN_BACKEND", "FASTVIDEO_ATTENTION_BACKEND")
@@ -49,8 +49,8 @@ def profile_program(
     """
     if isinstance(command, str) or not command:
         raise SpdiagError("give the command as a list of words, such as ['python', 'generate.py']")
-    if timeout is not None and not timeout > 0:
-        raise SpdiagError(f"--timeout must be above 0, not {timeout:g}")
+    if timeout is not None:
+        check_timeout(timeout)
     if whole and stop_early:
         raise SpdiagError("--whole records to the end of the program, so it cannot go with --stop-early")
     plan = _plan(module, whole, warmup, timed_steps, recorded_steps, stacks)

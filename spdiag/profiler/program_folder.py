@@ -8,11 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from isal import igzip
-
 from spdiag.profiler.program_launch import Launch
 from spdiag.profiler.program_outputs import outputs_name
-from spdiag.profiler.runfolder import new_manifest, publish
+from spdiag.profiler.runfolder import new_manifest, pack_trace, publish
 from spdiag.traces.manifest import FILE_NAME, Manifest, read_manifest, trace_name, write_manifest
 
 _LOCK_PATIENCE_S = 30.0
@@ -24,11 +22,7 @@ def fill(folder: Path, timed: Launch, traced: Launch, notes: list[str], **fields
     """Write a run from the launch that timed the steps and the one that recorded them, usually the same."""
     for rank in traced.ranks:
         if rank.has_trace:
-            with (
-                traced.file(rank, "trace").open("rb") as raw,
-                igzip.open(folder / trace_name(rank.rank or 0), "wb") as z,
-            ):
-                shutil.copyfileobj(raw, z)
+            pack_trace(traced.file(rank, "trace"), folder / trace_name(rank.rank or 0))
     for rank in timed.ranks:
         if timed.file(rank, "outputs").exists():
             shutil.move(timed.file(rank, "outputs"), folder / outputs_name(rank.rank or 0))

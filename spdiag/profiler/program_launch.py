@@ -23,10 +23,6 @@ _GRACE_S = 5.0
 _STDERR = 2
 
 
-class NotAttachedError(SpdiagError):
-    """The command succeeded, but none of its processes imported torch with the agent loaded."""
-
-
 @dataclass(frozen=True)
 class Program:
     command: Sequence[str]
@@ -140,7 +136,7 @@ def gather(plan: Plan, seconds: float = 0.0) -> Launch:
     folder = Path(plan.folder)
     results = _results(folder)
     if not results:
-        raise NotAttachedError(
+        raise SpdiagError(
             "the command ran, but no Python process of it imported torch with spdiag attached. That needs Python 3.10 "
             "or later, PYTHONPATH passed on to it, and neither -I, -E nor -S"
         )

@@ -4,11 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from spdiag.errors import SpdiagError
-from spdiag.profiler.launch import core_count, launch, under_torchrun, workload_here
+from spdiag.profiler.launch import launch, under_torchrun, workload_here
 from spdiag.profiler.runfolder import destination, new_manifest, staged
 from spdiag.profiler.supervisor import DEFAULT_TIMEOUT, Progress, quiet
 from spdiag.specs.workload import Workload
 from spdiag.traces.manifest import write_manifest
+from spdiag.traces.workers import usable_cores
 
 _WORKER = "spdiag.profiler.worker"
 
@@ -40,8 +41,10 @@ def profile(
     with staged(out, overwrite) as folder:
         progress(f"Starting {describe(workload)}")
         facts = launch(_WORKER, workload, progress, timeout, folder=str(folder), stacks=stacks)
-        if workload.device == "cpu" and not (job or workload.emulate) and workload.ranks > core_count():
-            facts["notes"].append(f"{workload.ranks} ranks took turns on {core_count()} cores, which shows as waiting.")
+        if workload.device == "cpu" and not (job or workload.emulate) and workload.ranks > usable_cores():
+            facts["notes"].append(
+                f"{workload.ranks} ranks took turns on {usable_cores()} cores, which shows as waiting."
+            )
         weights = workload.weights and str(Path(workload.weights).resolve())
         manifest = new_manifest(
             config=workload.to_dict() | {"weights": weights},

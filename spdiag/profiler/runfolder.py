@@ -14,6 +14,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from isal import igzip
+
 from spdiag import __version__
 from spdiag.errors import SpdiagError
 from spdiag.traces.manifest import FILE_NAME, Manifest
@@ -25,6 +27,16 @@ def unused(path: Path) -> Path:
     """`path`, or else the first of PATH-2, PATH-3, ... that does not exist."""
     candidates = (path if number == 1 else path.with_name(f"{path.name}-{number}") for number in count(1))
     return next(candidate for candidate in candidates if not os.path.lexists(candidate))
+
+
+def is_free(path: str | Path) -> bool:
+    """Absent, or an empty folder."""
+    return not os.path.lexists(path) or (Path(path).is_dir() and not any(Path(path).iterdir()))
+
+
+def pack_trace(plain: Path, packed: Path) -> None:
+    with plain.open("rb") as source, igzip.open(packed, "wb") as target:
+        shutil.copyfileobj(source, target)
 
 
 def destination(out: str | Path | None, name: str, overwrite: bool = False) -> Path:

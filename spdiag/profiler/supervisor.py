@@ -40,6 +40,11 @@ def quiet(_message: str) -> None:
     """A `Progress` that shows nothing."""
 
 
+def check_timeout(timeout: float) -> None:
+    if not timeout > 0:
+        raise SpdiagError(f"--timeout must be above 0, not {timeout:g}")
+
+
 def supervise(
     module: str,
     job: Mapping[str, Any],

@@ -11,12 +11,13 @@ from typing import Any
 from spdiag.analyzers.analysis import analyze
 from spdiag.analyzers.report import Range
 from spdiag.errors import ProgramError, SpdiagError
-from spdiag.profiler.launch import core_count, gpu_count, under_torchrun
+from spdiag.profiler.launch import gpu_count, under_torchrun
 from spdiag.profiler.record import profile
-from spdiag.profiler.supervisor import DEFAULT_TIMEOUT, Progress, quiet
+from spdiag.profiler.supervisor import DEFAULT_TIMEOUT, Progress, check_timeout, quiet
 from spdiag.specs.layouts import STRATEGIES, Layout, choose_layout, valid_layouts
 from spdiag.specs.workload import Workload, resolve
 from spdiag.traces.manifest import FILE_NAME, read_manifest
+from spdiag.traces.workers import usable_cores
 
 
 @dataclass(frozen=True)
@@ -115,8 +116,7 @@ def _check(ranks: Sequence[int], strategies: Sequence[str], both_stand_ins: bool
         raise SpdiagError(f"--sp {unknown[0]!r} is unknown; choose from {', '.join(STRATEGIES)}")
     if both_stand_ins:
         raise SpdiagError("--emulate runs one rank and --share-gpu runs them all; choose one")
-    if not timeout > 0:
-        raise SpdiagError(f"--timeout must be above 0, not {timeout:g}")
+    check_timeout(timeout)
 
 
 def _layouts(
@@ -145,7 +145,7 @@ def _fill(row: Row, w: Workload, folder: Path, timeout: float) -> Row:
     manifest, report = read_manifest(run), analyze(run)
     if not manifest.step_ms or Workload.from_dict(manifest.config or {}) != w:
         raise SpdiagError(f"{run} was recorded with other settings; choose another --out")
-    if basis == "measured" and w.device == "cpu" and w.ranks > core_count():
+    if basis == "measured" and w.device == "cpu" and w.ranks > usable_cores():
         basis = "shared-cores"
     shares = [rank.exposed_comm_ms / rank.span_ms for rank in report.ranks if rank.span_ms]
     return replace(

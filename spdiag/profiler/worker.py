@@ -3,7 +3,6 @@
 import os
 import platform
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,12 +11,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from isal import igzip
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from spdiag.profiler.channel import Channel, serve
 from spdiag.profiler.rank import Rank, Timing
-from spdiag.profiler.runfolder import installed_versions, nccl_settings
+from spdiag.profiler.runfolder import installed_versions, nccl_settings, pack_trace
 from spdiag.reference_impl.pipeline import Pipeline
 from spdiag.traces.manifest import trace_name
 
@@ -92,8 +90,7 @@ def _record(rank: Rank, pipeline: Pipeline, stacks: bool, rehearse: bool) -> Pat
     packed = rank.channel.folder / trace_name(rank.number)
     plain = packed.with_suffix("")
     profiler.export_chrome_trace(str(plain))
-    with plain.open("rb") as source, igzip.open(packed, "wb") as target:
-        shutil.copyfileobj(source, target)
+    pack_trace(plain, packed)
     plain.unlink()
     return packed
 

@@ -103,6 +103,10 @@ class Workload:
         return math.prod(self.grid)
 
     @property
+    def element_bytes(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    @property
     def parallel(self) -> Layout:
         return choose_layout(self.spec, self.ranks, self.sp, self.ulysses, self.ring, self.cfg_parallel)
 

@@ -1,5 +1,6 @@
 """`run.json`: what a run folder says about how it was recorded."""
 
+import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,11 @@ class Manifest:
     engine: str | None = None  # the engine that the program imported, such as "diffusers"
     notes: list[str] = field(default_factory=list)
     program: dict[str, Any] = field(default_factory=dict)  # what the agent learned about a user's program
+
+    @property
+    def shell_command(self) -> str:
+        """The stored command as it is shown before it is run; empty for the reference implementation."""
+        return f"cd {shlex.quote(self.cwd or '.')} && {shlex.join(self.command)}" if self.command else ""
 
 
 def trace_name(rank: int) -> str:

@@ -38,7 +38,7 @@ class Job:
             layers=workload.layers,
             passes=1 if workload.guidance == 1 else 2,
             weights=model.parameters - (model.layers - workload.layers) * model.layer_parameters,
-            element_bytes=4 if workload.dtype == "float32" else 2,
+            element_bytes=workload.element_bytes,
             attention=workload.attention,
             fused_layout=workload.layout == "fused",
             fused_pointwise=workload.pointwise == "fused" or workload.compile,

@@ -63,8 +63,8 @@ def plan(
     plans.sort(key=lambda plan: (plan.step_ms.expected, plan.gpus))
     dropped = [_dropped(request, layout) for layout in layouts if layout not in fitting]
     chosen = recommend(plans, min_efficiency)
-    if measured:  # other sizes were not emulated, so they take the correction of the layout that is advised
-        cluster = replace(cluster, correction=min(measured.items(), key=lambda item: -item[0].ranks)[1])
+    if measured:  # other sizes were not emulated, so they take the correction of the layout with the most GPUs
+        cluster = replace(cluster, correction=measured[max(measured, key=lambda layout: layout.ranks)])
     return Planning(
         model=_name(job),
         video=job.video,

@@ -55,7 +55,7 @@ def from_preset(settings: dict[str, Any], hardware: Hardware) -> Request:
 
 
 def from_run(path: str | Path, settings: dict[str, Any], hardware: Hardware) -> Request:
-    from spdiag.analyzers.analysis import analyze  # only a recorded run needs pandas
+    from spdiag.analyzers.analysis import analyze  # only a recorded run needs the analysis
 
     for name in settings.keys() - {"resolution", "frames", "layers", "guidance"}:
         raise SpdiagError(f"--{name.replace('_', '-')} comes from the recorded run; drop it, or plan from --model")

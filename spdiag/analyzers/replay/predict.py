@@ -88,16 +88,15 @@ class Replay:
             mine = host[nodes.rank[host] == hurry.rank]
             inside = np.minimum(nodes.at[mine], hurry.end) - np.maximum(nodes.at[mine] - nodes.gap[mine], hurry.start)
             gap[mine] *= 1 - (1 - hurry.factor) * np.maximum(inside, 0) / np.maximum(nodes.gap[mine], 1)
-        lag = self.edges.lag
-        dispatch = np.full(len(gap) + 1, change.dispatch)
-        for scale in change.scales:
-            if scale.dispatch < 1:
+        fused = [scale for scale in change.scales if scale.dispatch < 1]
+        if fused or change.dispatch != 1:
+            dispatch = np.full(len(gap) + 1, change.dispatch)
+            for scale in fused:
                 dispatch[self._launch_of[self._node_of[scale.rank][scale.rows]]] = min(scale.dispatch, change.dispatch)
-        if (left := dispatch[host]).min(initial=1) < 1 or change.dispatch > 1:
+            left = dispatch[host]
             gap[host] -= (1 - left) * np.minimum(gap[host], _DISPATCH_NS * nodes.gap_events[host])
             duration[host] *= np.where(nodes.row[host] < 0, left, 1)
-        if change.without_syncs:
-            lag = np.where(self.edges.sync, -np.inf, lag)
+        lag = np.where(self.edges.sync, -np.inf, self.edges.lag) if change.without_syncs else self.edges.lag
         return gap, duration, lag
 
     def gains(self, outlooks: Sequence[Outlook]) -> list[Range]:

@@ -1,6 +1,5 @@
 """Tick fixes, see the replayed prediction, apply them, and see what was measured."""
 
-import shlex
 from pathlib import Path
 
 import msgspec
@@ -77,12 +76,10 @@ def _apply(opened: Opened, chosen: list[str]) -> None:
         draw(blocks.aside(f"Apply leaves out {' and '.join(by_hand)}, which you have to make by hand."))
     if not (chosen := [name for name in chosen if name in FIXES]):
         draw(blocks.note("Tick a fix that spdiag can apply."))
-    if manifest.command:
+    if stored := manifest.shell_command:
         effect = "It runs the command stored in this run, several times. Apply only if you trust it."
-        stored = f"cd {shlex.quote(manifest.cwd or '.')} && {shlex.join(manifest.command)}"
     else:
         effect = "It runs the reference implementation with and without each fix, compares outputs, and times both."
-        stored = ""
     arguments = ["fix", str(entry.path), "--yes", "--json", *(word for name in chosen for word in ("--only", name))]
     subject = f"fix {entry.path} {manifest.created}"
     command.offer(
