@@ -11,20 +11,12 @@ from spdiag.fixes.trial import Skipped, Trial
 from spdiag.profiler.launch import gpu_count, launch
 from spdiag.profiler.record import profile
 from spdiag.profiler.supervisor import Progress
-from spdiag.specs.workload import Workload, flags, resolve
+from spdiag.specs.workload import ONE_RANK, Workload, flags, resolve
 from spdiag.traces.manifest import Manifest
 
 BASELINE_RAN = "The baseline ran"  # a failure after this line of progress is the fix's
 # An emulated rank's output means nothing, so a shorter model runs on real ranks for the check.
 CHECKED_LAYERS, MOST_CHECKED_RANKS = 2, 8
-_ONE_RANK: dict[str, Any] = {
-    "ranks": 1,
-    "ulysses": 1,
-    "ring": 1,
-    "cfg_parallel": False,
-    "emulate": False,
-    "share_gpu": False,
-}
 
 
 def with_fix(w: Workload, fix: str) -> Workload:
@@ -121,7 +113,7 @@ class ReferenceTarget:
 
         before, after, right = (replace(w, **where) for w in (before, after, self.original))
         if right.padding == "unmasked" and after.padding != "unmasked":
-            right = replace(right, **_ONE_RANK)  # which has no padding to get wrong
+            right = replace(right, **ONE_RANK)  # which has no padding to get wrong
         job: dict[str, Any] = {"fixed": after.to_dict(), "right": right.to_dict() if check else None, "time": time}
         try:
             return Trial(**launch("spdiag.fixes.reference_worker", before, hear, **job))

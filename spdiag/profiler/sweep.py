@@ -85,11 +85,10 @@ def sweep(
         row = Row(layout.ranks, layout.strategy, layout.ulysses, layout.ring, layout.cfg, error=refusal)
         progress(f"[{number}/{len(layouts)}] {' '.join(layout.flags())}")
         many = layout.ranks > 1
-        place = {"emulate": emulate and many, "share_gpu": share_gpu and many, "cfg_parallel": layout.cfg == 2}
-        degrees = {"sp": layout.sp, "ranks": layout.ranks, "ulysses": layout.ulysses, "ring": layout.ring}
+        place = layout.settings() | {"emulate": emulate and many, "share_gpu": share_gpu and many}
         try:
             if not refusal:
-                row = _fill(row, resolve(gpus, **(alone.to_dict() | place | degrees)), folder, timeout)
+                row = _fill(row, resolve(gpus, **(alone.to_dict() | place)), folder, timeout)
         except SpdiagError as error:
             row = replace(row, error=str(error))
             kind = ProgramError if isinstance(error, ProgramError) else kind

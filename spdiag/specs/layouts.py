@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from spdiag.errors import SpdiagError
 from spdiag.specs.models import Model
@@ -28,6 +29,11 @@ class Layout:
     def strategy(self) -> str:
         """The name that JSON reports use."""
         return self.sp.replace("-", "_")
+
+    def settings(self) -> dict[str, Any]:
+        """The fields of a `Workload` that choose this layout."""
+        degrees = {"ranks": self.ranks, "ulysses": self.ulysses, "ring": self.ring}
+        return {"sp": self.sp, **degrees, "cfg_parallel": self.cfg == 2}
 
     def flags(self) -> list[str]:
         flags = ["--sp", self.sp, "--ranks", str(self.ranks)]

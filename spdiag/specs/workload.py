@@ -42,6 +42,8 @@ PRESETS = {
 }
 CPU_ATTENTION = {"baseline": "math", "tuned": "flash"}  # the presets' own kernels need a GPU
 TRAIN_TIMESTEPS = 1000
+# The settings that undo any parallelism.
+ONE_RANK: dict[str, Any] = Layout().settings() | {"emulate": False, "share_gpu": False}
 
 
 @dataclass(frozen=True)

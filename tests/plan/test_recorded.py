@@ -1,5 +1,6 @@
 """Planning from recorded runs, and the price of `replan`."""
 
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,8 @@ from spdiag.analyzers.plan.recorded import read_recording
 from spdiag.analyzers.plan.replan import price_replan
 from spdiag.analyzers.report import BUCKETS, Attention, AttentionShape, Collective, Parallel
 from spdiag.errors import SpdiagError
+from spdiag.specs.workload import resolve
+from spdiag.traces.manifest import Manifest, write_manifest
 
 FLASH = H100 / "wan1.3b-480p-flash"
 
@@ -26,6 +29,16 @@ def test_a_diffusers_trace_gives_back_its_unprofiled_step_and_carries_to_other_g
     assert here.scaling[0].step_ms.expected == pytest.approx(696.4 / 3, rel=0.05)  # timed when it was recorded
     assert here.recommended.cfg == 2 and all(p.cfg == 1 for p in plan(FLASH).plans)
     assert 1.5 < plan(FLASH, gpu="a100").scaling[0].step_ms.expected / here.scaling[0].step_ms.expected < 3
+
+
+def test_a_reference_run_on_a_shared_gpu_gives_its_shapes_and_no_times(tmp_path):
+    video = {"size": "1.3b", "frames": 17, "layers": 2, "preset": "tuned"}
+    run = shutil.copytree(H100 / "sp2-ulysses", tmp_path / "run")
+    config = resolve(1, **video, ranks=2, share_gpu=True).to_dict()
+    write_manifest(run, Manifest(config=config, world_size=2, shared_gpu=True))
+    planned = plan(run, gpus=4)
+    assert [p.step_ms for p in planned.plans] == [p.step_ms for p in plan(**video, gpus=4).plans]
+    assert any("shared a GPU" in note for note in planned.notes)
 
 
 @pytest.mark.parametrize("name", ["sp2-ulysses", "sp2-ring-flash", "sp2-allgather"])

@@ -99,18 +99,7 @@ def _check(gpus: int, per_node: int | None, memory: float | None, steps: int, mi
 def _emulate(request: Request, layouts: list[Layout], measure: Measure) -> dict[Layout, Correction]:
     if request.workload is None:
         raise SpdiagError("--measure runs the reference implementation, and this run is of another program")
-    workloads = [
-        replace(
-            request.workload,
-            sp=layout.sp,
-            ranks=layout.ranks,
-            ulysses=layout.ulysses,
-            ring=layout.ring,
-            cfg_parallel=layout.cfg == 2,
-            emulate=layout.ranks > 1,
-        )
-        for layout in layouts
-    ]
+    workloads = [replace(request.workload, **layout.settings(), emulate=layout.ranks > 1) for layout in layouts]
     timings = zip(layouts, measure(workloads), strict=True)
     return {layout: correction_from(timing, request.cluster.device) for layout, timing in timings if timing}
 

@@ -14,7 +14,7 @@ from spdiag.analyzers.plan.step import Cluster, Correction
 from spdiag.analyzers.report import Range
 from spdiag.errors import SpdiagError
 from spdiag.specs.hardware import GPUS, Gpu, Link, find_gpu, gpu_named, link_named
-from spdiag.specs.workload import Workload, resolve
+from spdiag.specs.workload import ONE_RANK, Workload, resolve
 from spdiag.traces.manifest import FILE_NAME, read_manifest
 
 GPUS_PER_NODE = 8
@@ -65,8 +65,7 @@ def from_run(path: str | Path, settings: dict[str, Any], hardware: Hardware) -> 
     recording = read_recording(report, manifest, guided)
     workload = None
     if manifest and manifest.config:
-        alone = {"sp": "none", "ranks": 1, "ulysses": 1, "ring": 1, "cfg_parallel": False, "emulate": False}
-        workload = Workload.from_dict({**manifest.config, **alone, **settings})
+        workload = Workload.from_dict({**manifest.config, **ONE_RANK, **settings})
         job = Job.of(workload)
     else:
         job = _resized(recording.job, settings)
