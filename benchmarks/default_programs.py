@@ -40,6 +40,12 @@ def step_ms(*words):
     return float(re.search(r"([\d.]+) ms a step", output(*words, "--time"))[1])
 
 
+def print_fixes(result):
+    for fix in result["fixes"]:
+        gains = [f"{fix[key]['expected']:.1%} {key}" for key in ("predicted", "measured") if fix[key]]
+        print(f"  {fix['id']}: {fix['verdict']}, {', '.join(gains)}. {fix['reason']}", flush=True)
+
+
 def measure(name, folder):
     """Prints what it finds. Returns whether the case's own targets are met, and the errors of its predictions."""
     command, by_hand, target = CASES[name]
@@ -50,9 +56,7 @@ def measure(name, folder):
     result = json.loads(output(*SPDIAG, "fix", folder / name, "--yes", "--json"))
     seconds = time.monotonic() - began
     print(f"{name}: fix took {seconds:.0f} s; {result['proof']}")
-    for fix in result["fixes"]:
-        gains = [f"{fix[key]['expected']:.1%} {key}" for key in ("predicted", "measured") if fix[key]]
-        print(f"  {fix['id']}: {fix['verdict']}, {', '.join(gains)}. {fix['reason']}", flush=True)
+    print_fixes(result)
     if not (kept := [fix for fix in result["fixes"] if fix["verdict"] == "kept"]):
         return False, []
     fixed_ms = step_ms(*SPDIAG, "run", result["recipe"], "--", *program)

@@ -1,11 +1,12 @@
 """The sequence-parallel fixes on one GPU, as rank 0 of 8 for Wan 14B at 480p. Every figure is emulated.
 
-    python benchmarks/emulated_rank.py [attention] [xdit] [wan2.2]
+    python benchmarks/emulated_rank.py [--out DIR] [attention] [xdit] [wan2.2]
 
 `attention` times one Ulysses attention over two links. The others run `profile --emulate` and `fix` on an engine's
-step without communication, and need what their programs name.
+step without communication, and need what their programs name. Their speed-up is from the program's own clock.
 """
 
+import argparse
 import json
 import os
 import sys
@@ -16,7 +17,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from default_programs import PROGRAMS, SPDIAG, output
+from default_programs import PROGRAMS, SPDIAG, output, print_fixes, step_ms
 from gpu_timing import at_least, median_ms, require_gpu
 
 from spdiag.agent.emulation import join_fake_group
@@ -31,9 +32,17 @@ from spdiag.profiler.wires import wire_named
 RANKS, TOKENS, HEADS, SIZE = 8, 21 * 30 * 52, 40, 128
 LINKS = {"40": 1.5, "350": 1.0}  # GB/s, and the least speed-up of the fastest variant
 ENGINES = {
-    "xdit": ("pipelines.py wan14b --parallel xdit-ulysses --steps 12", 1.25),
-    "wan2.2": ("wan_official.py --heads 40 --steps 12", 6.0),
+    "xdit": ("pipelines.py wan14b --parallel xdit-ulysses", 1.25),
+    "wan2.2": ("wan_official.py --heads 40 --steps 16", 6.0),
 }
+EMULATE = """
+import os, runpy, sys
+from spdiag.agent.emulation import emulate
+emulate()
+del sys.argv[0]
+sys.path.insert(0, os.path.dirname(sys.argv[0]))
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 
 @torch.inference_mode()
@@ -66,21 +75,33 @@ def attention():
     return all(met)
 
 
-def engine(name):
-    (command, target), folder = ENGINES[name], tempfile.TemporaryDirectory()
+def engine(name, folder):
+    command, target = ENGINES[name]
     script, *arguments = command.split()
+    program = [PROGRAMS / script, *arguments]
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(RANKS))
-    with folder:
-        run = Path(folder.name, name)
-        output(*SPDIAG, "profile", "--emulate", "--out", run, "--", sys.executable, PROGRAMS / script, *arguments)
-        result = json.loads(output(*SPDIAG, "fix", run, "--yes", "--json"))
-    for fix in result["fixes"]:
-        print(f"  {fix['id']}: {fix['verdict']}, {fix['baseline_ms']} to {fix['fixed_ms']} ms. {fix['reason']}")
-    proof = result["proof"]
-    return at_least(f"{name}, speed-up", proof["baseline_step_ms"] / proof["fixed_step_ms"] if proof else 1.0, target)
+    output(*SPDIAG, "profile", "--emulate", "--out", folder / name, "--", sys.executable, *program)
+    result = json.loads(output(*SPDIAG, "fix", folder / name, "--yes", "--json"))
+    print(f"{name}: {result['proof']}")
+    print_fixes(result)
+    if not result["recipe"]:
+        return False
+    emulated = [sys.executable, "-c", EMULATE, *program]
+    plain_ms, fixed_ms = step_ms(*emulated), step_ms(*SPDIAG, "run", result["recipe"], "--", *emulated)
+    print(f"  {plain_ms} ms a step, and {fixed_ms} with the recipe")
+    return at_least(f"{name}, speed-up", plain_ms / fixed_ms, target)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", default=["attention", *ENGINES])
+    parser.add_argument("--out", type=Path, help="a folder in which to keep the runs")
+    args = parser.parse_args()
+    require_gpu()
+    with tempfile.TemporaryDirectory() as scratch:
+        met = [attention() if name == "attention" else engine(name, args.out or Path(scratch)) for name in args.names]
+    return int(not all(met))
 
 
 if __name__ == "__main__":
-    require_gpu()
-    results = [attention() if name == "attention" else engine(name) for name in sys.argv[1:] or ("attention", *ENGINES)]
-    sys.exit(int(not all(results)))
+    sys.exit(main())

@@ -12,22 +12,28 @@ from typing import Any
 
 import torch.distributed as dist
 
+from .echo import echo
 from .messages import Wire
 from .wire import lay
 
 _LAID = ExitStack()  # for the rest of the process
 
 
-def join_fake_group(world_size: int, wire: Wire | None = None) -> None:
-    """Become rank 0 of a process group whose collectives move no data, and take no time but the wire's."""
+def join_fake_group(world_size: int, wire: Wire | None = None, echoes: bool = False) -> None:
+    """Become rank 0 of a process group whose collectives move no data, and take no time but the wire's.
+
+    `echoes` is for a program that does not fill its own receive buffers, as the reference does.
+    """
     from torch.testing._internal.distributed.fake_pg import FakeStore  # importing it registers the backend
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
-    _lay_once(wire)
+    _lay_once(wire, echoes)
 
 
-def _lay_once(wire: Wire | None) -> None:
+def _lay_once(wire: Wire | None, echoes: bool) -> None:
     _LAID.close()
+    if echoes:
+        echo(_LAID)
     if wire:
         lay(wire, _LAID)
 
@@ -38,7 +44,7 @@ def emulate(wire: Wire | None = None) -> None:
     def join(initialise: Callable[..., Any], given: dict[str, Any]) -> None:
         if given.get("backend") == "fake":
             initialise(**given)
-            _lay_once(wire)
+            _lay_once(wire, echoes=True)
             return
         rank, world_size = (
             given[name] if given.get(name, -1) >= 0 else int(os.environ[name.upper()])
@@ -46,7 +52,7 @@ def emulate(wire: Wire | None = None) -> None:
         )
         if rank:
             os._exit(0)
-        join_fake_group(world_size, wire)
+        join_fake_group(world_size, wire, echoes=True)
 
     def subgroup(new_group: Callable[..., Any], given: dict[str, Any]) -> Any:
         """xDiT keeps a gloo group beside each NCCL one, and that would wait for the ranks that are gone."""

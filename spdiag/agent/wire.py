@@ -5,7 +5,6 @@ from __future__ import annotations
 import queue
 import threading
 import time
-import warnings
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -17,12 +16,13 @@ from torch.futures import Future
 from torch.profiler import record_function
 
 from .messages import Wire
+from .overrides import Proceed, override_collectives
 from .parallel.triton_support import triton_runs_on
 from .values import tensors
 
 _C10D: Any = getattr(torch._C, "_distributed_c10d", None)  # which a torch without process groups lacks
 _INPUTS = ("input", "input_tensor", "input_tensors", "input_list", "inputs", "tensors")  # as the schemas name them
-# torch's operators, which its functional collectives call too. A receive goes on beside the send that it pairs with.
+# A receive goes on beside the send that it pairs with.
 _KINDS = {
     "alltoall_base_": "all_to_all",
     "alltoall_": "all_to_all",
@@ -42,26 +42,19 @@ _KINDS = {
 def lay(wire: Wire, undo: ExitStack) -> None:
     if not hasattr(torch.library, "get_kernel"):
         raise RuntimeError("--link needs torch 2.9 or later")
-    library = torch.library.Library("c10d", "IMPL")
-    undo.callback(library._destroy)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that a kernel is being overridden
-        for key, lanes in (("CPU", (_Thread(), _Thread())), ("CUDA", (_Stream(), _Stream()))):
-            for name, kind in _KINDS.items():
-                operator, lane = getattr(torch.ops.c10d, name).default, lanes[kind == "recv"]
-                timed = partial(_timed, wire, lane, kind, operator, torch.library.get_kernel(operator, key))
-                library.impl(operator, timed, key, with_keyset=True, allow_override=True)
+    lanes = {False: (_Thread(), _Thread()), True: (_Stream(), _Stream())}
+    override_collectives({name: partial(_timed, wire, lanes, kind) for name, kind in _KINDS.items()}, undo)
 
 
-def _timed(wire: Wire, lane: Any, kind: str, operator: Any, original: Any, keys: Any, *args: Any) -> Any:
-    result = original.call_boxed(keys, *args)
-    given = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False))
+def _timed(wire: Wire, lanes: dict[bool, Any], kind: str, given: dict[str, Any], proceed: Proceed) -> Any:
     group = dist.ProcessGroup.unbox(given["process_group"])
     sent = list(tensors(next(given[name] for name in _INPUTS if name in given)))
     if group.size() == 1 or not sent:
-        return result
+        return proceed()
     share, ranks = _leaving(kind, group.size(), given.get("input_split_sizes"))
+    lane = lanes[sent[0].is_cuda][kind == "recv"]
     done = lane.play(kind, wire.ms(share * sum(x.nbytes for x in sent), ranks), sent[0].device)
+    result = proceed()  # whose copy into the output belongs within the transfer's time
     if not given.get("async_op", True):  # torch's own would have waited, or run on the caller's stream
         done.wait()
     work = _C10D._create_work_from_future(done).boxed()

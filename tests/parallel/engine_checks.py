@@ -2,10 +2,13 @@
 
 import copy
 import os
+import sys
+import types
 import warnings
 
 import torch
 import torch.distributed as dist
+from helpers import ROOT
 from parallel.real_ranks import DEVICE, DTYPE, assert_equal, exact, main, noise, share
 from parallel.site_checks import HEADS, SIZE, Model, patched, sequence, settled
 
@@ -171,6 +174,7 @@ def xdit_wan_with_compiled_blocks():
 
 
 def xdit_class():
+    """xfuser 0.7.0 makes it only with a yunchang later than the release 0.6.4, such as commit 56118e0."""
     from xfuser.core.long_ctx_attention import xFuserLongContextAttention
     from yunchang.kernels import AttnType
 
@@ -184,6 +188,9 @@ def xdit_class():
 
 
 def wan_2_2():
+    sys.modules["wan"] = package = types.ModuleType("wan")  # its __init__ imports audio and video libraries
+    package.__path__ = [os.environ["WAN_HOME"] + "/wan"]
+    sys.path.append(str(ROOT / "examples/programs/stand_in"))
     from wan.distributed.ulysses import distributed_attention
 
     _, whole = sequence(batch=2)

@@ -2,7 +2,7 @@
 
 import json
 import math
-import multiprocessing
+import multiprocessing.connection
 import os
 import subprocess
 import sys
@@ -19,7 +19,7 @@ DTYPE = torch.float32 if DEVICE == "cpu" else torch.bfloat16
 
 
 def failures(script, ranks, device, names, env=None):
-    """By check, why it failed on some rank, or "". A rank that fails ends them all, so later checks are missing."""
+    """By check, why it failed on some rank, or ""."""
     with tempfile.TemporaryDirectory() as folder:
         paths = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
         env = {**os.environ, "CHECK_DEVICE": device, "OMP_NUM_THREADS": "1", "PYTHONPATH": paths, **(env or {})}
@@ -37,29 +37,37 @@ def main(checks):
     ranks, folder = int(sys.argv[1]), sys.argv[2]
     checks = [check for check in checks if check.__name__ in sys.argv[3:] or not sys.argv[3:]]
     context = multiprocessing.get_context("fork")
-    processes = [context.Process(target=_rank, args=(checks, rank, ranks, folder)) for rank in range(ranks)]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
+    while checks:  # a rank that fails ends them all, and new ones go on with the next check
+        stem, begun = f"{folder}/{len(checks):02}", context.Value("i")
+        running = [context.Process(target=_rank, args=(checks, rank, ranks, stem, begun)) for rank in range(ranks)]
+        for process in running:
+            process.start()
+        while (alive := [one.sentinel for one in running if one.is_alive()]) and not any(p.exitcode for p in running):
+            multiprocessing.connection.wait(alive)
+        if any(codes := [process.exitcode for process in running]):
+            Path(f"{stem}.json").write_text(json.dumps({checks[begun.value].__name__: f"exit codes {codes}\n"}))
+        for process in running:
+            process.kill()
+        checks = checks[begun.value + 1 :]
 
 
-def _rank(checks, rank, ranks, folder):
+def _rank(checks, rank, ranks, stem, begun):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     backend, timeout = "gloo" if DEVICE == "cpu" else "nccl", timedelta(seconds=120)
-    dist.init_process_group(backend, f"file://{folder}/store", timeout, ranks, rank)
-    results = {}
-    for check in checks:
+    dist.init_process_group(backend, f"file://{stem}.store", timeout, ranks, rank)
+    for place, check in enumerate(checks):
         torch.manual_seed(0)
+        begun.value, why = place, ""
         try:
             with torch.no_grad():
                 check()
-            results[check.__name__] = ""
         except Exception:
-            results[check.__name__] = f"rank {rank}: {traceback.format_exc()}"
-            print(results[check.__name__], file=sys.stderr)
-            break
-    Path(folder, f"{rank}.json").write_text(json.dumps(results))
+            print(why := f"rank {rank}: {traceback.format_exc()}", file=sys.stderr)
+        Path(f"{stem}-{place:02}-{rank}.json").write_text(json.dumps({check.__name__: why}))
+        if why:
+            os._exit(1)
+        (store := dist.distributed_c10d._get_default_store()).set(f"{place}/{rank}", "done")
+        store.wait([f"{place}/{other}" for other in range(ranks)])
     os._exit(0)
 
 

@@ -11,6 +11,7 @@ import torch.distributed._functional_collectives as functional
 from helpers import ROOT, spdiag, spdiag_json
 from patched import DEVICES
 
+from spdiag.agent import emulation
 from spdiag.agent.clock import wait_for
 from spdiag.agent.emulation import join_fake_group
 from spdiag.agent.messages import Wire
@@ -63,6 +64,27 @@ def test_each_collective_puts_its_bytes_on_the_wire_and_is_waited_for(transfers,
             torch.cuda.current_stream().synchronize()
         assert time.perf_counter() - began > 0.039 and transfers == expected
     wait_for(x.device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("link", [None, "40"])
+def test_an_emulated_program_receives_numbers_and_not_leftover_memory(device, link):
+    join_fake_group(4, link and wire_named(link), echoes=True)
+    sent, state = torch.randn(400, device=device), torch.get_rng_state()
+    try:
+        for receive in (
+            lambda x: dist.all_to_all_single(x, sent),
+            lambda x: dist.all_to_all(list(x.chunk(4)), list(sent.chunk(4))),
+            lambda x: dist.all_to_all_single(x, sent[:100], [100] * 4, [25] * 4),
+            lambda x: x.copy_(functional.all_to_all_single(sent, None, None, dist.group.WORLD)),
+            lambda x: dist.recv(x, 1),
+        ):
+            receive(received := torch.full_like(sent, torch.nan))
+            assert 0.5 < received.std() < 2
+        assert torch.equal(torch.get_rng_state(), state)
+    finally:
+        dist.destroy_process_group()
+        emulation._LAID.close()
 
 
 def test_the_timer_compiles_for_a_gpu():

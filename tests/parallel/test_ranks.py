@@ -1,6 +1,7 @@
 """The tuned attention and its patches on real ranks. Each launch runs a whole file of checks."""
 
 import importlib.util
+import os
 
 import pytest
 from parallel import engine_checks, site_checks, strategy_checks
@@ -11,7 +12,7 @@ from patched import DEVICES
 def assert_all_pass(module, checks, *args, **options):
     found = failures(module.__file__, *args, [check.__name__ for check in checks], **options)
     assert not any(found.values()), "\n".join(found.values())
-    assert list(found) == [check.__name__ for check in checks]
+    assert found.keys() == {check.__name__ for check in checks}
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -40,6 +41,6 @@ def test_inside_diffusers():
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("engine", engine_checks.CHECKS)
 def test_inside_each_engine_on_the_gpu(engine, ranks):
-    if not importlib.util.find_spec(engine):
-        pytest.skip(f"needs {engine} on the path")
+    if not (os.environ.get("WAN_HOME") if engine == "wan" else importlib.util.find_spec(engine)):
+        pytest.skip("needs WAN_HOME, a clone of Wan 2.2" if engine == "wan" else f"needs {engine}")
     assert_all_pass(engine_checks, engine_checks.CHECKS[engine], ranks, "cuda", env={"CHECK_ENGINE": engine})
