@@ -33,7 +33,7 @@ RANKS, TOKENS, HEADS, SIZE = 8, 21 * 30 * 52, 40, 128
 LINKS = {"40": 1.5, "350": 1.0}  # GB/s, and the least speed-up of the fastest variant
 ENGINES = {
     "xdit": ("pipelines.py wan14b --parallel xdit-ulysses", 1.25),
-    "wan2.2": ("wan_official.py --heads 40 --steps 16", 6.0),
+    "wan2.2": ("wan_official.py --heads 40", 6.0),
 }
 EMULATE = """
 import os, runpy, sys

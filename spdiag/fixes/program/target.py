@@ -47,11 +47,12 @@ class ProgramTarget:
         fixes = [fix for names in ordered for fix in names if not self._obstacle(fix)]
         if fixes and not self.trials.order:
             self._survey()
-            facts = self.launches.manifest.program
-            seconds = _LAUNCHES * facts.seconds + rehearsal_seconds(facts, len(fixes))
+            manifest, facts = self.launches.manifest, self.launches.manifest.program
+            launches = _LAUNCHES + manifest.shared_gpu + manifest.whole - manifest.emulated
+            seconds = launches * facts.seconds + rehearsal_seconds(facts, len(fixes))
             seconds += _COMPILE_S * sum(patch_named(fix).turn > 0 for fix in fixes)
             about = f"{seconds / 60:.0f} minutes" if seconds >= 90 else "a minute"
-            self.launches.progress(f"This takes about {about}, in {_LAUNCHES} launches unless a fix goes wrong.")
+            self.launches.progress(f"This takes about {about}, in {launches} launches unless a fix fails.")
         self.trials.order = self.timings.order = fixes
         return ordered
 
