@@ -1,8 +1,8 @@
 """Fill what an emulated rank receives with numbers like those of a real run.
 
 torch's fake process group leaves a receive as it was allocated, and before torch 2.13 an all-to-all too. Leftover
-memory turns every activation into NaN, on which a power-limited GPU clocks higher than on real data. Whether that happens
-depends on the allocations, so a fix could seem to gain or lose by it.
+memory turns every activation into NaN, on which a power-limited GPU clocks higher than on real data. Whether that
+happens depends on the allocations, so a fix could seem to gain or lose by it.
 """
 
 from __future__ import annotations

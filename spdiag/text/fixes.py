@@ -11,6 +11,7 @@ from spdiag.text.table import Column, Table
 STACKED = "Each gain is on top of the fixes kept before it. Timed ranges are 99% intervals."
 RUN_THIS = "From now on, run:"
 TONES = {"kept": "good", "slower": "warn", "changed-output": "bad"}
+_DRIFT = 0.05  # of a loop's time, by which two launches may differ without a cause
 
 
 def verdict(outcome: Outcome) -> str:
@@ -114,6 +115,13 @@ def proof(report: FixReport) -> list[str]:
     if (before := shown.baseline_request_ms) and (after := shown.fixed_request_ms):
         times = f"{before / 1e3:,.2f} s without it and {after / 1e3:,.2f} s with it, {before / after:.2f}× as fast"
         lines.append(f"The whole request took {times} ({report.basis} in one launch each, without warm-up).")
+    if report.total and shown.baseline_step_ms and shown.fixed_step_ms:
+        saved = 1 - shown.fixed_step_ms / shown.baseline_step_ms
+        if not report.total.low - _DRIFT <= saved <= report.total.high + _DRIFT:
+            lines.append(
+                f"Its loop saved {saved:.1%}, which disagrees with the trials. The machine's load may have changed "
+                "between the launches; time the recipe yourself before you quote either figure."
+            )
     return lines
 
 

@@ -3,8 +3,11 @@ import random
 
 import pytest
 
-from spdiag.fixes.trial import Skipped, Trial
+from spdiag.analyzers.report import Range
+from spdiag.fixes.apply import FixReport
+from spdiag.fixes.trial import Proof, Skipped, Trial
 from spdiag.fixes.verdicts import judge, paired_gain
+from spdiag.text import fixes as wording
 
 
 def timings(generator, gain, pairs=6, noise=0.03):
@@ -61,3 +64,10 @@ def test_verdicts(fix, tried, verdict):
 def test_ranks_that_share_a_gpu_report_no_timing():
     outcome = judge("flash", trial(0.5, timings_count=False))
     assert (outcome.measured, outcome.baseline_ms, outcome.fixed_ms) == (None, None, None)
+
+
+@pytest.mark.parametrize(("fixed_ms", "disagrees"), [(62, True), (73, False), (80, False), (95, True)])
+def test_a_whole_run_that_contradicts_the_trials_says_so(fixed_ms, disagrees):
+    proof = Proof("final latents", 0.0, None, None, 3000, 30 * fixed_ms, 100, fixed_ms)
+    lines = wording.proof(FixReport("run", "measured", [], Range(0.21, 0.24, 0.26), proof=proof))
+    assert (f"saved {100 - fixed_ms}.0%, which disagrees" in lines[-1]) == disagrees
