@@ -92,6 +92,10 @@ def choose(page, box, option):
     field.click()
     field.fill(option)
     page.get_by_role("option", name=option, exact=True).click()
+    if box == "Run":  # until the server has answered, the menu still leads to the run before
+        expect(page.get_by_test_id("stSidebar").get_by_test_id("stPageLink").first.locator("a")).to_have_attribute(
+            "href", re.compile(re.escape(urlencode({"run": option})).replace(r"\+", r"(\+|%20)"))
+        )
 
 
 def main(page):

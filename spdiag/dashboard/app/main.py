@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
@@ -17,10 +18,17 @@ _MENU_STYLE = """<style>
 .st-key-pages [data-testid="stPageLink"] a { margin: 1px 0; }
 .st-key-pages [data-testid="stElementContainer"]:has([data-testid="stPageLink"]) { margin: 0; }
 </style>"""
-_PAGES: dict[str, list[tuple[str, str, Callable[[], None]]]] = {
+
+
+def _overview() -> None:
+    if opened := render.section_page("Overview", overview.build):
+        timeline.warm_up(opened)
+
+
+_PAGES: dict[str, list[tuple[str, str, Callable[[], Any]]]] = {
     "": [("Runs", "folder_open", runs.show)],
     "Diagnose": [
-        ("Overview", "speed", partial(render.section_page, "Overview", overview.build)),
+        ("Overview", "speed", _overview),
         ("Timeline", "view_timeline", timeline.show),
         ("Costs", "donut_small", partial(render.section_page, "Costs", costs.build)),
         ("Attention", "grid_on", partial(render.section_page, "Attention", attention.build)),

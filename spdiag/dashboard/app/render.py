@@ -104,7 +104,8 @@ def run_header(title: str) -> Opened | None:
     return opened
 
 
-def section_page(title: str, build: Callable[[Analysis], Iterable[Block]]) -> None:
+def section_page(title: str, build: Callable[[Analysis], Iterable[Block]]) -> Opened | None:
     if opened := run_header(title):
         analysis = opened.analysis
         draw(*opened.once(title, lambda: list(build(analysis))))
+    return opened

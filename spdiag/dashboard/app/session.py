@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from threading import Lock
 from typing import Any, TypeVar
 
 import streamlit as st
@@ -23,11 +24,13 @@ class Opened:
     entry: Entry
     analysis: Analysis
     results: dict[Hashable, Any] = field(default_factory=dict)
+    _computing: dict[Hashable, Lock] = field(default_factory=dict)
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Compute something about this run the first time that any tab asks for it."""
-        if key not in self.results:
-            self.results[key] = compute()
+        with self._computing.setdefault(key, Lock()):
+            if key not in self.results:
+                self.results[key] = compute()
         return self.results[key]
 
 

@@ -1,6 +1,7 @@
 """The timeline, redrawn for each zoom. The address holds the `zoom`, what to `find`, and which `call` of that."""
 
 from collections.abc import Sequence
+from threading import Thread
 
 import numpy as np
 import streamlit as st
@@ -98,6 +99,21 @@ def _controls(window: Span, whole: Span, places: dict[str, Span]) -> None:
             st.button(name, icon=f":material/{icon}:", on_click=_zoom, args=(_within(moved, whole),))
 
 
+def _view(opened: Opened, window: Span, found: Calls | None = None, at: int = 0) -> tuple[Chart, Block]:
+    ranks = opened.once("lanes", lambda: lanes.of(opened.analysis))
+    return timeline.view(opened.analysis.report, ranks, window, found, at)
+
+
+def _whole_view(opened: Opened) -> tuple[Chart, Block]:
+    whole = lanes.extent(opened.analysis.timelines)
+    return opened.once("whole run", lambda: _view(opened, _within(whole, whole)))
+
+
+def warm_up(opened: Opened) -> None:
+    """Work out the first view in the background, while the visitor reads another page."""
+    Thread(target=_whole_view, args=(opened,), daemon=True).start()
+
+
 def show() -> None:
     if not (opened := render.run_header("Timeline")):
         return
@@ -119,10 +135,8 @@ def show() -> None:
     places = {_WHOLE: whole} | opened.once("zooms", lambda: timeline.zooms(report))
     _controls(window, whole, {name: _within(span, whole) for name, span in places.items()})
 
-    def build() -> tuple[Chart, Block]:
-        return timeline.view(report, opened.once("lanes", lambda: lanes.of(analysis)), window, found, at)
-
-    chart, caption = opened.once("whole run", build) if window == _within(whole, whole) and not key else build()
+    untouched = window == _within(whole, whole) and not key
+    chart, caption = _whole_view(opened) if untouched else _view(opened, window, found, at)
     ranged.chart(chart.figure, lambda low, high: _zoom(_within((low, high), whole)))
     draw(caption, blocks.aside(timeline.KEY), *opened.once("critical path", lambda: timeline.critical_path(report)))
     draw(timeline.ranking_heading(report), ranking)
