@@ -75,3 +75,13 @@ def never_compile(function: Call) -> Call:
     else:
         _EVAL_FRAME.skip_code(function.__code__)
     return function
+
+
+@never_compile
+def uncompiled(function: Call, /, *args: Any) -> Any:
+    """Keep Dynamo out of this call and all below it. `torch.compiler.disable` would take seconds to import Dynamo."""
+    before = _EVAL_FRAME.set_eval_frame(None)
+    try:
+        return function(*args)
+    finally:
+        _EVAL_FRAME.set_eval_frame(before)

@@ -13,6 +13,7 @@ from patched import operators, switch
 from torch import nn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from spdiag.agent.interpose import never_compile
 from spdiag.agent.patching.switchboard import Switchboard
 from spdiag.agent.sites.stand_in import STAND_IN
 
@@ -271,6 +272,41 @@ def a_compiled_block_stays_one_graph():
     assert ["sharded" in graph for graph in graphs[:2]] == [False, True] and "all_to_all" not in graphs[1]
 
 
+def a_site_left_eager_in_compiled_code_is_not_traced():
+    """The router counts the denoiser's calls, so Dynamo would compile it anew for each."""
+    own, whole = sequence()
+    table = {"site": ulysses}
+
+    def block(q, k, v):
+        return table["site"](q, k, v) + 1
+
+    with patched("fused-layout", model := Model(block)) as use:
+        settled(model, *own)
+        route = ulysses.__kwdefaults__["_route"]
+        model.attend = torch.compile(block, backend="eager")
+        table["site"] = torch.compiler.disable(lambda *qkv: route(*qkv), recursive=False)
+        never_compile(route)
+        try:
+            settled(model, *own)
+            with torch._dynamo.config.patch(error_on_recompile=True):
+                assert_equal(settled(model, *own), share(exact(*whole)) + 1)
+        finally:
+            torch._dynamo.eval_frame.reset_code(route.__code__)
+        assert use.sites
+
+
+def a_function_that_also_returns_the_log_sum_exp_is_named():
+    def both(q, k, v):
+        return ulysses_inside([q, k, v]), None
+
+    def ulysses_inside(qkv):
+        return trade(dense(*(trade(x, 2, 1) for x in qkv)), 1, 2)
+
+    with patched("fused-layout", model := Model(lambda *qkv: both(*qkv)[0])) as use:
+        settled(model, *sequence()[0])
+        assert not use.sites and "both returns more" in use.obstacle
+
+
 def a_rank_without_the_patch():
     """The last check, since the ranks stop asking each other for good."""
     model, (own, whole) = Model(ulysses), sequence()
@@ -296,6 +332,8 @@ CHECKS = [
     padding_is_masked_where_its_length_is_given,
     one_rank_falls_back,
     a_compiled_block_stays_one_graph,
+    a_site_left_eager_in_compiled_code_is_not_traced,
+    a_function_that_also_returns_the_log_sum_exp_is_named,
     a_rank_without_the_patch,
 ]
 

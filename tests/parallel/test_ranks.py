@@ -4,9 +4,13 @@ import importlib.util
 import os
 
 import pytest
+import torch
 from parallel import engine_checks, site_checks, strategy_checks
 from parallel.real_ranks import failures
 from patched import DEVICES
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from spdiag.agent.sites import graph
 
 
 def assert_all_pass(module, checks, *args, **options):
@@ -44,3 +48,11 @@ def test_inside_each_engine_on_the_gpu(engine, ranks):
     if not (os.environ.get("WAN_HOME") if engine == "wan" else importlib.util.find_spec(engine)):
         pytest.skip("needs WAN_HOME, a clone of Wan 2.2" if engine == "wan" else f"needs {engine}")
     assert_all_pass(engine_checks, engine_checks.CHECKS[engine], ranks, "cuda", env={"CHECK_ENGINE": engine})
+
+
+def test_a_site_compiles_with_its_lengths_on_the_host():
+    """Tracing needs no real GPU."""
+    with FakeTensorMode():
+        q = torch.empty(1, 8, 2, 16, device="cuda")
+        out = graph._SITE_CALL(q, [q, q, q, torch.tensor([8])], [], 0, list(q.shape), [0, 1, 2, 3], q.dtype)
+    assert (out.shape, out.device) == (q.shape, q.device)

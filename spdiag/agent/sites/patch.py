@@ -27,8 +27,8 @@ class SitePatch(Patch):
     """
 
     unused = (
-        "no function was found that takes Q, K and V, holds both the collectives and attention, and returns the "
-        "result; --site names one"
+        "no function was found that has Q, K and V as three parameters, holds both the collectives and attention, "
+        "and returns the result; --site names one"
     )
     warm_up_calls = 2  # one may go to the search for a site
     confined = True

@@ -52,6 +52,7 @@ class Search(TorchDispatchMode):
         self.functions = {id(function.__code__): function for function in live_functions()}
         self.found: dict[CodeType, Found] = {}
         self.saw_collectives = False
+        self.returns_more: str | None = None  # a function that would be a site, if it returned one tensor
         self._open: list[_Open] = []
 
     @contextmanager
@@ -101,6 +102,8 @@ class Search(TorchDispatchMode):
         if code in self.found or getattr(running.frame.f_back, "f_code", None) is self.before_engine:
             return True
         plausible = running.groups if self.named else running.adds and running.attended is not None
+        if plausible and isinstance(result, tuple | list):
+            self.returns_more = self.returns_more or code.co_name
         if not plausible or not isinstance(result, Tensor):
             return False
         function = self.functions.get(id(code))

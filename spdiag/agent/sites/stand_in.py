@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from ..interpose import Call
+from ..interpose import Call, uncompiled
 from ..patching.functions import divert, is_diverted
 from . import graph
 from .calls import Function
@@ -98,6 +98,11 @@ class StandIn:
                 patch.unused = patch.use.obstacle = f"{self._found[0].name} was found, and its calls not reached"
         elif not search.saw_collectives:
             self.router.hindered("the denoiser exchanges nothing with other ranks")
+        elif search.returns_more and not search.named:
+            self.router.hindered(
+                f"{search.returns_more} returns more than attention's output; call it through a function that takes "
+                "Q, K and V and returns only that"
+            )
         elif search.named:
             self.router.hindered(
                 f"no function {search.named} takes Q, K and V, holds collectives and returns the result"
@@ -121,7 +126,7 @@ def _route_of(function: Function, router: Router) -> Call:
         if given is None:
             return function.own(*args, **kwargs)
         if not torch.compiler.is_compiling():
-            return router.route(function, given)
+            return uncompiled(router.route, function, given)
         out = graph.in_graph(number, function.site, given)
         return function.call_own(given) if out is None else out
 
