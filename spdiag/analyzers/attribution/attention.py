@@ -137,7 +137,10 @@ def _bare_kernels(tree: HostTree, work: Work, rows: list[int]) -> list[Attention
 
 
 def _hand_written(tree: HostTree, work: Work, sparse: bool) -> list[AttentionCall]:
-    softmax = tree.within(r"aten::_?(safe_)?softmax$", work.operator) & (work.bucket == Bucket.OTHER_COMPUTE)
+    """A ring needs the softmax's denominator, so it writes the softmax out too, with `exp`."""
+    spelled = tree.nearest(tree.named(r"aten::exp2?_?$"), work.operator)
+    whole = tree.within(r"aten::_?(safe_)?softmax$", work.operator)
+    softmax = (whole | (spelled >= 0)) & (work.bucket == Bucket.OTHER_COMPUTE)
     if not softmax.any():
         return []
     product = tree.nearest(tree.named(r"aten::(bmm|baddbmm|mm|matmul)$"), work.operator)
@@ -158,11 +161,18 @@ def _hand_written(tree: HostTree, work: Work, sparse: bool) -> list[AttentionCal
             shape = _product_shape(tree, *product[ends].tolist())
             if shape is None and (tree.inputs(product[ends[0]]).dims or not batched[ends].all()):
                 continue
+            if not whole[rows[at]] and not (batched[ends].all() and _takes_scores(tree, spelled[rows[at]], shape)):
+                continue
             work.bucket[inside] = Bucket.ATTENTION
             # Scores that feed a top-k are the coarse stage of sparse attention.
             coarse = sparse and bool(top_k[inside[0] : inside[-1] + _STEPS_AROUND_SOFTMAX].any())
             calls.append(_call(work, _COARSE if coarse else "math", shape, inside.tolist()))
     return calls
+
+
+def _takes_scores(tree: HostTree, operator: int, shape: AttentionShape | None) -> bool:
+    taken = shape_of(argument(tree.inputs(operator).dims, 0)) or []
+    return shape is not None and taken[-2:] == [shape.q_tokens, shape.kv_tokens]
 
 
 def _product_shape(tree: HostTree, scores: int, values: int) -> AttentionShape | None:

@@ -140,9 +140,11 @@ class _Reader:
             if not (request := self._from_operator(op, int(work.host[rows[0]]) if rows else -1)):
                 continue
             if batches and request.kind == batches[-1][0][-1].kind == "ring_p2p" and now == last_epoch:
-                earlier = batches[-1][1]
-                if not earlier or work.end[earlier].max() > host.start[op]:
-                    batches[-1][0].append(request)
+                asked, earlier, _ = batches[-1]
+                # A blocking send belongs with its receive: it ends once the socket has the data, not the peer.
+                unpaired = 2 * sum(one.receives for one in asked) != len(asked)
+                if unpaired or not earlier or work.end[earlier].max() > host.start[op]:
+                    asked.append(request)
                     earlier.extend(rows)
                     continue
             batches.append(([request], rows, op))
@@ -221,6 +223,7 @@ class _Reader:
             seq=first.seq,
             as_list=first.as_list,
             permutes=first.permutes,
+            buffered=first.kind == "ring_p2p" and len(sent) == len(requests) and not self.work.on_device,
         )
 
 
@@ -233,7 +236,7 @@ def summarise_collectives(timeline: Timeline) -> list[Collective]:
         ns = sum(call.end - call.start for call in calls)
         matched = [call for call in calls if call.wait_ns is not None]
         wait = sum(call.wait_ns or 0 for call in matched)
-        timed = [call for call in matched or calls if call.transfer_is_timed and call.bytes and call.size > 1]
+        timed = [call for call in matched or calls if call.shows_bandwidth]
         transfer = sum(call.end - call.start - (call.wait_ns or 0) for call in timed)
         entries.append(
             Collective(

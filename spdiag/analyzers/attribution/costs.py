@@ -6,6 +6,7 @@ can be counted. A GB is 10^9 bytes.
 
 from collections import defaultdict
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -42,12 +43,17 @@ def _entries(rank: TracedRank) -> tuple[dict[OperatorKey, list[int]], Ints, Ints
     work, demand = rank.timeline.work, rank.demand
     _, first = np.unique(demand.kind, return_index=True)
     attention = {call.rows[0]: call for call in rank.timeline.attention}
+    # Math attention is one entry, since only the whole of it has a rate.
+    unfused = [call for call in rank.timeline.attention if call.backend == "math"]
+    attention |= {row: call for call in unfused for row in call.rows}
     collective = {row: call.kind for call in rank.timeline.collectives for row in call.rows}
     kinds: dict[OperatorKey, list[int]] = defaultdict(list)
     for index, (call, row) in enumerate(zip(demand.kinds, first.tolist(), strict=True)):
         name = collective.get(row) or call.name or short_kernel_name(call.kernel)
         if work.bucket[row] == Bucket.MEMCPY and "DtoD" not in call.kernel:
             name = short_kernel_name(call.kernel)
+        if row in attention and attention[row].backend == "math":
+            name = attention[row].operator or "hand-written attention"
         attended = attention[row].shape if row in attention else None
         shape = str(attended).removesuffix(", mask").removesuffix(f" {attended.dtype}") if attended else None
         dtype = attended.dtype if attended else call.dtype
@@ -56,7 +62,7 @@ def _entries(rank: TracedRank) -> tuple[dict[OperatorKey, list[int]], Ints, Ints
     for place, members in enumerate(kinds.values()):
         entry[members] = place
     instance = np.where(demand.owner >= 0, demand.owner, len(rank.tree.host) + np.arange(len(work)))
-    for batch in (each.rows for each in rank.timeline.collectives if len(each.rows) > 1):
+    for batch in chain((each.rows for each in rank.timeline.collectives if each.rows), (each.rows for each in unfused)):
         instance[batch] = instance[batch[0]]
     return kinds, entry[demand.kind], instance
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from spdiag.analyzers.attribution.hosttree import HostTree, argument, integers_in, shape_of, take
 from spdiag.analyzers.attribution.timeline import Bucket, Timeline
+from spdiag.analyzers.report import AttentionShape
 from spdiag.specs.kernels import element_type
 from spdiag.specs.operators import EAGER_KERNELS, named_as, operator_role
 from spdiag.traces.tables import Floats, Inputs, Ints, Mask
@@ -86,7 +87,10 @@ def find_demand(tree: HostTree, timeline: Timeline) -> Demand:
     work, host, names = timeline.work, tree.host, tree.trace.names
     owner = _owners(tree, timeline)
     name, inputs = take(host.name, owner), take(host.inputs, owner)
-    first, kind = group_rows(name, inputs, work.name, work.bucket)
+    part_of, shapes = np.full(len(work), -1), dict[AttentionShape | None, int]()
+    for attended in (call for call in timeline.attention if call.backend == "math"):
+        part_of[attended.rows] = shapes.setdefault(attended.shape, len(shapes))
+    first, kind = group_rows(name, inputs, work.name, work.bucket, part_of)
     usual = next((4 if call.shape.dtype == "fp32" else 2 for call in timeline.attention if call.shape), 2)
     kinds = [
         _describe(tree.name(at), tree.inputs(at), names[work.name[row]], Bucket(work.bucket[row]), usual)

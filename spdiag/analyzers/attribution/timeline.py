@@ -83,10 +83,15 @@ class CollectiveCall:
     as_list: bool = False  # the list form of all-to-all
     permutes: bool = False  # an all-to-all with one receiver: a ring's hop
     copied: bool = False  # made of peer copies
+    buffered: bool = False  # sends alone, on gloo: they end when the data has left for the socket
     transfer_is_timed: bool = True  # gloo's P2P spans last until the caller waits, however soon the data came
     overlap_ns: int = 0  # with compute beside it
     wait_ns: int | None = None  # for the last rank to arrive
     last_rank: int | None = None
+
+    @property
+    def shows_bandwidth(self) -> bool:
+        return self.transfer_is_timed and not self.buffered and self.bytes > 0 and self.size > 1
 
     @property
     def bus_bytes(self) -> float:

@@ -115,7 +115,7 @@ def _ran(timelines: list[Timeline]) -> Iterable[tuple[Timeline, CollectiveCall]]
 
 def bandwidth_by_size(timelines: list[Timeline]) -> pd.DataFrame:
     """Bus bandwidth over the transfer time, or over the whole call where the waiting is unknown."""
-    calls = [call for _, call in _ran(timelines) if call.transfer_is_timed and call.bytes and call.size > 1]
+    calls = [call for _, call in _ran(timelines) if call.shows_bandwidth]
     matched = {call.kind for call in calls if call.wait_ns is not None}
     rows = (
         (call.kind, call.bytes, 1, call.bus_bytes, call.end - call.start - (call.wait_ns or 0))

@@ -7,14 +7,16 @@ import numpy as np
 
 from spdiag.analyzers.attribution.attention import group_calls, kernel_name
 from spdiag.analyzers.attribution.context import Context, TracedRank
-from spdiag.analyzers.attribution.timeline import AttentionCall
+from spdiag.analyzers.attribution.strategy import rounds
+from spdiag.analyzers.attribution.timeline import AttentionCall, Bucket
 from spdiag.analyzers.replay.edit import Scale
 from spdiag.analyzers.report import AttentionShape
-from spdiag.specs.attention_speeds import find_speed, refusal
+from spdiag.specs.attention_speeds import TINY, find_speed, refusal
 from spdiag.specs.kernels import attention_traits, short_kernel_name
 
 SWAPPABLE = ("math", "efficient", "flash", "cudnn")
 _TIMING_NOISE = 0.05
+_OF_PRODUCTS_RATE = 0.85  # what flash reaches on a CPU: 44 to 50 GFLOP/s on a core whose products ran at 50 to 53
 _SHORTEST_KERNEL_NS = 5_000
 _FUSED_CALL_LAUNCHES = 3  # a fused attention call costs the host about as much as this many small operators
 
@@ -122,4 +124,33 @@ def estimate_swap(context: Context, group: Group, backend: str, masked: bool) ->
     worse = np.linalg.norm([np.log(new.high / new.expected), np.log(old.expected / old.low), unknown])
     better = np.linalg.norm([np.log(new.expected / new.low), np.log(old.high / old.expected), unknown])
     sources = dict.fromkeys(row.source for row in (old, new) if row.high > row.low)
-    return Swap((factor * float(np.exp(worse)), factor, factor * float(np.exp(-better))), "; ".join(sources))
+    worst, best = factor * float(np.exp(worse)), factor * float(np.exp(-better))
+    if arch == "cpu" and not masked and (left := _at_the_products_rate(group)) < factor:
+        factors = min(worst, 2 * left), left, min(best, _OF_PRODUCTS_RATE * left)
+        return Swap(factors, "those of this run's own matrix products")
+    return Swap((worst, factor, best), "; ".join(sources))
+
+
+def _at_the_products_rate(group: Group) -> float:
+    """The share of its time that flash would keep on a CPU. The table cannot know what page faults cost this run."""
+    work, demand = group.rank.timeline.work, group.rank.demand
+    rows = (work.bucket == Bucket.MATMUL) & (demand.flops > 0) & demand.where(lambda call: call.dtype == group.dtype)
+    if not (rows.any() and group.shape and group.ns) or min(group.shape.q_tokens, group.shape.kv_tokens) <= TINY:
+        return np.inf
+    rate = _OF_PRODUCTS_RATE * demand.flops[rows].sum() / max(work.duration[rows].sum(), 1)
+    return float(group.shape.flops * len(group.calls) / rate / group.ns)
+
+
+def written_out_in_sites(context: Context) -> list[tuple[Group, Swap]]:
+    """Hand-written attention among a program's exchanges, which a patch of its site moves to a fused kernel too."""
+    if not (context.run.manifest and context.run.manifest.command):
+        return []
+    blocks = (blocks for rank in context.ranks for blocks in rounds(rank.exchanges))
+    exchanged = {id(block.attention) for some in blocks if any(block.before for block in some) for block in some}
+    found = []
+    for group in (group for group in swappable_groups(context) if group.hand_written):
+        group = replace(group, calls=[call for call in group.calls if id(call) in exchanged])
+        swaps = (estimate_swap(context, group, backend, False) for backend in SWAPPABLE[1:] if group.calls)
+        if swap := min(filter(None, swaps), key=lambda swap: swap.factors[1], default=None):
+            found.append((group, swap))
+    return found

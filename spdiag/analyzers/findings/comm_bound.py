@@ -1,7 +1,8 @@
 """Communication that no compute hides takes a large share of the time.
 
-**Pattern.** Exposed communication is at least 15% of the wall time (25% on a CPU). The evidence splits it by kind
-into transfer and waiting for the last rank, and gives the bus bandwidth as nccl-tests defines it.
+**Pattern.** Exposed communication is at least 15% of the wall time (25% on a CPU), or will be once a patch has fused a
+program's hand-written attention. The evidence splits it by kind into transfer and waiting for the last rank, and gives
+the bus bandwidth as nccl-tests defines it.
 
 **Fixes.** `overlap-ulysses` sends and attends a group of heads at a time, so that all but the first and last transfer
 hide behind attention; smaller attention calls are slower, so on a fast link it costs time. `replan` is another parallel
@@ -15,13 +16,15 @@ shared a GPU. It describes another run, so it is left out of "all fixes together
 traces of all ranks of a group. Overlap has not been measured on several GPUs.
 """
 
+from dataclasses import astuple
 from functools import partial
 
 from spdiag.analyzers.attribution.context import Context
+from spdiag.analyzers.findings.backends import written_out_in_sites
 from spdiag.analyzers.findings.base import Diagnosis, Proposal
-from spdiag.analyzers.findings.pipelining import gain_of_groups, overlap_ulysses, slowest_over_mean
+from spdiag.analyzers.findings.pipelining import WITH_KERNEL, gain_of_groups, overlap_ulysses, slowest_over_mean
 from spdiag.analyzers.findings.slow_link import slow_link
-from spdiag.analyzers.report import Collective, Finding
+from spdiag.analyzers.report import Collective, Finding, Range
 
 ID = "comm-bound"
 _LEAST_SHARE = 0.15
@@ -31,7 +34,11 @@ _LEAST_SHARE_ON_CPU = 0.25  # gloo's threads wait for a core, and more so under 
 def diagnose(context: Context) -> Diagnosis | None:
     report = context.report
     least = _LEAST_SHARE if context.timelines[0].work.on_device else _LEAST_SHARE_ON_CPU
-    if (share := context.share(sum(rank.exposed_comm_ms for rank in report.ranks) * 1e6)) < least:
+    if not (share := context.share(sum(rank.exposed_comm_ms for rank in report.ranks) * 1e6)):
+        return None
+    fused = written_out_in_sites(context)
+    saved = [context.share(sum(group.ns * (1 - swap.factors[case]) for group, swap in fused)) for case in range(3)]
+    if share < least * (1 - max(saved[1], 0)):
         return None
     rank = max(context.ranks, key=lambda rank: report.ranks[rank.index].exposed_comm_ms)
     kinds = report.ranks[rank.index].collectives
@@ -56,7 +63,10 @@ def diagnose(context: Context) -> Diagnosis | None:
     manifest = context.run.manifest
     of_groups = partial(gain_of_groups, context) if manifest and manifest.command else None
     gain, advice = price_replan(report, manifest, of_groups, slowest_over_mean(context)) or (None, None)
-    return Diagnosis(finding, [*proposals, Proposal("replan", gain=gain, summary=advice)])
+    if gain and fused:
+        gain = Range(*(min(end + more, 0.99) for end, more in zip(astuple(gain), saved, strict=True)))
+    replan = Proposal("replan", gain=gain, summary=advice, caution=WITH_KERNEL * bool(fused))
+    return Diagnosis(finding, [*proposals, replan])
 
 
 def _describe(entry: Collective) -> str:

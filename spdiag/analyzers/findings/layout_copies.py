@@ -17,6 +17,7 @@ import numpy as np
 from spdiag.analyzers.attribution.context import Context, TracedRank
 from spdiag.analyzers.attribution.hosttree import take
 from spdiag.analyzers.attribution.layout import bytes_written
+from spdiag.analyzers.findings.backends import written_out_in_sites
 from spdiag.analyzers.findings.base import Diagnosis, Proposal, outlook, percent
 from spdiag.analyzers.replay.edit import Edit, Scale
 from spdiag.analyzers.report import Finding
@@ -66,7 +67,8 @@ def diagnose(context: Context) -> Diagnosis | None:
     change = outlook(
         lambda case: Edit(scales=[Scale(r.index, at, by[:, case], effect="fusion") for r, at, by in priced])
     )
-    return Diagnosis(finding, [Proposal("fused-layout", change)])
+    caution = "The patch also moves the hand-written attention to a fused kernel, which this price leaves out."
+    return Diagnosis(finding, [Proposal("fused-layout", change, caution=caution * bool(written_out_in_sites(context)))])
 
 
 def _one_pass(rank: TracedRank) -> tuple[Ints, Floats] | None:

@@ -3,8 +3,9 @@
 import numpy as np
 
 from spdiag.analyzers.attribution.context import Context, TracedRank
-from spdiag.analyzers.attribution.strategy import rounds
+from spdiag.analyzers.attribution.strategy import Exchange, rounds
 from spdiag.analyzers.attribution.timeline import CollectiveCall
+from spdiag.analyzers.findings.backends import Group, Swap, written_out_in_sites
 from spdiag.analyzers.findings.base import Proposal, outlook
 from spdiag.analyzers.replay.edit import Edit, Scale
 from spdiag.analyzers.report import Range
@@ -17,6 +18,7 @@ _LOOPBACK_GBPS = 1.0
 _MOST_GROUPS = 8
 # On an H100, attending to five heads one by one beside their transfers took about 13% longer than all at once.
 _SPLITTING_ON_GPU, _SPLITTING_ON_CPU = (0.18, 0.1, 0.03), (0.15, 0.05, 0.0)
+WITH_KERNEL = "The patch also moves the hand-written attention to a fused kernel, and the price includes that."
 
 
 def transfer_ns(call: CollectiveCall) -> int:
@@ -41,6 +43,12 @@ def _splitting(rank: TracedRank) -> Floats:
     return np.array(_SPLITTING_ON_GPU if rank.timeline.work.on_device else _SPLITTING_ON_CPU)
 
 
+def _attending_ns(exchanges: list[Exchange], fused: list[tuple[Group, Swap]]) -> float:
+    """Once these groups are on their new kernel."""
+    left = {id(call): swap.factors[1] for group, swap in fused for call in group.calls}
+    return sum(exchange.attention.ns * left.get(id(exchange.attention), 1.0) for exchange in exchanges)
+
+
 def gain_of_groups(context: Context, transfer_ms: float, heads: int) -> Range:
     """The milliseconds that pipelining would save if this trace's attention were Ulysses, with such transfers in all
     and that many heads a rank."""
@@ -48,7 +56,7 @@ def gain_of_groups(context: Context, transfer_ms: float, heads: int) -> Range:
     if (groups := min(heads, _MOST_GROUPS)) < 2:
         return Range(0.0, 0.0, 0.0)
     exchanges = [x for x in rank.exchanges if x.before or x.after or x.joined]
-    attending = sum(x.attention.ns for x in exchanges) / 1e6
+    attending = _attending_ns(exchanges, written_out_in_sites(context)) / 1e6
     cover = np.array(hidden_shares(rank, [call for x in exchanges for call in (*x.before, *x.after)])) * attending
     saved = _hidden(cover, 0.75 * transfer_ms, 0.25 * transfer_ms, groups) - _splitting(rank) * attending
     return Range(*np.clip(saved, 0, transfer_ms).tolist())
@@ -69,6 +77,7 @@ def overlap_ulysses(context: Context) -> Proposal | None:
     if context.report.parallel.ulysses < 2:
         return None
     scales: list[list[Scale]] = [[], [], []]
+    fused = written_out_in_sites(context)
     for rank in context.ranks:
         rows, factors = [], []
         for blocks in rounds(rank.exchanges):
@@ -78,7 +87,7 @@ def overlap_ulysses(context: Context) -> Proposal | None:
             groups = min(shape.heads, _MOST_GROUPS) if shape else 2
             if not moving or groups < 2 or 10 * sum(call.overlap_ns for call in calls) > moving:
                 continue
-            attending = sum(block.attention.ns for block in blocks)
+            attending = _attending_ns(blocks, fused)
             cover = np.array(hidden_shares(rank, calls)) * attending
             hidden = _hidden(cover, sum(map(transfer_ns, out)), sum(map(transfer_ns, back)), groups)
             exchanged = [row for call in calls for row in call.rows]
@@ -89,5 +98,7 @@ def overlap_ulysses(context: Context) -> Proposal | None:
             scales[case].append(Scale(rank.index, np.array(rows), by))
     if not scales[0]:
         return None
-    caution = "On a fast link this costs time, so measure it."
+    for case, some in enumerate(scales):
+        some += [group.scale(swap.factors[case]) for group, swap in fused]
+    caution = f"On a fast link this costs time, so measure it. {WITH_KERNEL * bool(fused)}"
     return Proposal("overlap-ulysses", outlook(lambda case: Edit(scales[case])), caution=caution)

@@ -17,8 +17,9 @@ from spdiag.analyzers.attribution.collectives import stream_waits
 from spdiag.analyzers.attribution.context import Context, TracedRank
 from spdiag.analyzers.attribution.strategy import is_hop
 from spdiag.analyzers.attribution.timeline import AttentionCall, CollectiveCall
+from spdiag.analyzers.findings.backends import written_out_in_sites
 from spdiag.analyzers.findings.base import Diagnosis, Proposal, outlook
-from spdiag.analyzers.findings.pipelining import hidden_shares
+from spdiag.analyzers.findings.pipelining import WITH_KERNEL, hidden_shares, transfer_ns
 from spdiag.analyzers.replay.edit import Edit, Hide
 from spdiag.analyzers.report import Finding
 
@@ -30,27 +31,37 @@ def diagnose(context: Context) -> Diagnosis | None:
         return None
     by_gather = context.report.parallel.ring_transport == "all_gather"
     hops = [(rank, *hop) for rank in context.ranks for hop in _hops(rank, by_gather)]
-    blocking = [(rank, call, attention) for rank, call, attention, blocks in hops if blocks]
+    blocking = [(rank, calls, attention) for rank, calls, attention, blocks in hops if blocks]
     if 2 * len(blocking) <= len(hops):
         return None
-    rank, call, attention = blocking[len(blocking) // 2]
+    rank, (call, *_), attention = blocking[len(blocking) // 2]
     finding = Finding(
         ID,
         "The ring waits for each transfer before it starts the attention call that could hide it.",
         [
             f"{len(blocking)} of {len(hops)} hops are awaited first",
-            f"A hop takes a median {np.median([c.end - c.start for _, c, _ in blocking]) / 1e6:,.2f} ms, "
+            f"A hop takes a median {np.median([c[-1].end - c[0].start for _, c, _ in blocking]) / 1e6:,.2f} ms, "
             f"and its attention call {np.median([a.ns for _, _, a in blocking]) / 1e6:,.2f} ms",
             *([f"Posted from {source}"] if (source := rank.tree.source(call.host)) else []),
         ],
         fixes=[],
         window=rank.window(call.start, rank.timeline.work.end[attention.rows].max()),
     )
-    shares = hidden_shares(rank, [call for _, call, _ in blocking])
-    change = outlook(
-        lambda case: Edit(hides=[Hide(r.index, _longest(r, c), a.rows, shares[case]) for r, c, a in blocking])
-    )
-    return Diagnosis(finding, [Proposal("overlap-ring", change)])
+    shares = hidden_shares(rank, [call for _, calls, _ in blocking for call in calls])
+    fused = written_out_in_sites(context)
+
+    def change(case: int) -> Edit:
+        scales = [group.scale(swap.factors[case]) for group, swap in fused]
+        return Edit(scales, [hide for hop in blocking for hide in _hides(*hop, shares[case])])
+
+    return Diagnosis(finding, [Proposal("overlap-ring", outlook(change), caution=WITH_KERNEL * bool(fused))])
+
+
+def _hides(rank: TracedRank, calls: list[CollectiveCall], attention: AttentionCall, share: float) -> list[Hide]:
+    """Keys and values may travel one after the other. They then share the attention call that hides them."""
+    times = [max(transfer_ns(call), 1) for call in calls]
+    parts = zip(calls, times, strict=True)
+    return [Hide(rank.index, _longest(rank, call), attention.rows, share * ns / sum(times)) for call, ns in parts]
 
 
 def _longest(rank: TracedRank, call: CollectiveCall) -> int:
@@ -58,8 +69,8 @@ def _longest(rank: TracedRank, call: CollectiveCall) -> int:
     return max(call.rows, key=lambda row: work.end[row] - work.start[row]) if call.copied else call.rows[0]
 
 
-def _hops(rank: TracedRank, by_gather: bool) -> list[tuple[CollectiveCall, AttentionCall, bool]]:
-    """Each hop that ran, the attention call after it, and whether that call had to wait for it."""
+def _hops(rank: TracedRank, by_gather: bool) -> list[tuple[list[CollectiveCall], AttentionCall, bool]]:
+    """The transfers of each hop that ran, the attention call after it, and whether that call had to wait for it."""
     work = rank.timeline.work
     rows, enqueueing = stream_waits(rank.tree)
     waits = np.sort(np.concatenate([rank.tree.host.start[rows[~enqueueing]], rank.timeline.syncs.start]))
@@ -75,5 +86,5 @@ def _hops(rank: TracedRank, by_gather: bool) -> list[tuple[CollectiveCall, Atten
         same_stream = work.lane[call.rows[0]] == work.lane[attention.rows[0]]
         waited = np.searchsorted(waits, attention.issued) > np.searchsorted(waits, call.issued)
         # Gloo's spans end with the wait itself.
-        hops.append((call, attention, bool(finished_first and (waited or same_stream or not work.on_device))))
+        hops.append((posted, attention, bool(finished_first and (waited or same_stream or not work.on_device))))
     return hops
