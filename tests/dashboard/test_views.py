@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -75,7 +76,7 @@ def test_every_example_has_units_on_its_axes_and_says_what_it_ran_on():
     for example in runs.examples():
         analysis = Analysis(load_run([example.path]))
         on_gpu = "no-device-events" not in {warning.id for warning in analysis.report.warnings}
-        assert ("H100" if on_gpu else "CPU") in example.about
+        assert (re.search(r"H\d00", analysis.run.traces[0].gpu.name)[0] if on_gpu else "CPU") in example.about
         shared = on_gpu and len(analysis.timelines) > 1
         assert (analysis.report.basis == "shared-gpu") == shared == ("shared one GPU" in example.about)
         for block in (block for build in SECTIONS.values() for block in build(analysis)):
@@ -93,9 +94,9 @@ def test_the_ring_example_is_priced_within_five_points_of_what_its_fixed_run_mea
 
 
 def test_a_verdict_names_a_fix_that_is_likely_but_not_sure_to_pay():
-    report = Analysis(load_run([runs.examples()[0].path])).report
+    report = Analysis(load_run([runs.examples()[1].path])).report
     assert not any(finding.worth_fixing for finding in report.findings)
-    assert f"but `compile` may save {report.findings[0].best_gain.expected:.0%}" in report.verdict
+    assert f"but `remove-sync` may save {report.findings[0].best_gain.expected:.0%}" in report.verdict
 
 
 def test_perfetto_keeps_every_kernel_on_one_clock_without_overlaps(tmp_path):

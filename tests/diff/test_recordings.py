@@ -6,7 +6,7 @@ import re
 from functools import cache
 
 import pytest
-from helpers import H100, spdiag, spdiag_json
+from helpers import H100, ROOT, spdiag, spdiag_json
 
 from spdiag.analyzers.analysis import Analysis
 from spdiag.analyzers.diff import compare, diff
@@ -93,3 +93,11 @@ def test_bad_input_gets_one_line(args, words):
     done = spdiag("diff", H100 / "layout-480p-fused", *args, expect=2)
     assert words in done.stderr
     assert len(done.stderr.splitlines()) == 1
+
+
+def test_a_blocking_copy_is_one_sync_however_its_two_calls_fall():
+    """UniPC waits seven times a step. In these traces, one and two of its copies also waited in their first call."""
+    before, after = (ROOT / "spdiag/dashboard/examples" / name for name in ("wan", "wan-fixed"))
+    result = diff(before, after)
+    assert [(count.a, count.b) for count in result.work.counts if count.name == "host syncs"] == [(210, 210)]
+    assert "host syncs" not in [change.name for change in result.changes]

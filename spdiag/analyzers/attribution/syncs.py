@@ -32,12 +32,16 @@ def find_syncs(tree: HostTree, work: Work) -> Syncs:
     rows = rows[np.argsort(host.end[rows], kind="stable")]
     start, end = host.start[rows], host.end[rows]
     if not len(rows):
-        return Syncs(rows, start, end, np.zeros(0, dtype=np.int64), np.zeros(0, dtype=bool))
+        return Syncs(rows, start, end, np.zeros(0, dtype=np.int64), waits[rows], waits[rows])
     following = np.searchsorted(busy.start, end, side="right")
     drained = ~busy.holds(end) & (following > 0) & (following < len(busy.start))
     first_in_gap = np.concatenate([[True], following[1:] != following[:-1]]) | ~np.roll(drained, 1)
     idle = np.where(drained & first_in_gap, busy.start[np.minimum(following, len(busy.start) - 1)] - end, 0)
-    return Syncs(rows, start, end, idle, inside=(start >= work.issued.min()) & (end <= work.issued.max()))
+    inside = (start >= work.issued.min()) & (end <= work.issued.max())
+    operators, counts = tree.outermost(tree.named(r"aten::"), rows), np.zeros(len(rows), dtype=bool)
+    _, first = np.unique(np.where(operators >= 0, operators, rows)[inside], return_index=True)
+    counts[np.flatnonzero(inside)[first]] = True
+    return Syncs(rows, start, end, idle, inside, counts)
 
 
 def summarise_syncs(tree: HostTree, timeline: Timeline, chosen: Mask | None = None) -> list[SyncSite]:

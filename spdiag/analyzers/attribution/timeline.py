@@ -116,6 +116,7 @@ class Syncs:
     end: Ints
     idle_ns: Ints  # device idle time from its return until there is work again
     inside: Mask  # it waits for recorded work and more work follows; the others merely bracket the run
+    counts: Mask  # of those, one for each operator: whether a blocking copy's own call waits too is a matter of timing
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ def _count(parts: list[tuple[Analysis, float]]) -> tuple[dict[str, float], dict[
         for rank in part.context.ranks:
             timeline, work = rank.timeline, rank.timeline.work
             found["launches" if work.on_device else "operators"] += weight * count_calls(work.host)
-            found["host syncs"] += weight * int(timeline.syncs.inside.sum())
+            found["host syncs"] += weight * int(timeline.syncs.counts.sum())
             found["bytes sent"] += weight * sum(call.bytes for call in timeline.collectives)
             heavy = work.bucket <= Bucket.MATMUL
             # An eager operator that has shapes and no figure, such as a view, lacks it on either side.

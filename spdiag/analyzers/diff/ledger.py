@@ -161,7 +161,7 @@ def _add_syncs(ledger: Ledger, timeline: Timeline, chosen: Mask, weight: float) 
     syncs = timeline.syncs
     first, last = _issued_between(timeline, chosen)
     counted = syncs.inside & (syncs.start >= first) & (syncs.start < last)
-    ledger.syncs += int(counted.sum()) * weight
+    ledger.syncs += int((counted & syncs.counts).sum()) * weight
     ledger.blocked_ms += float((syncs.end - syncs.start)[counted].sum()) / 1e6 * weight
 
 

@@ -20,8 +20,8 @@ UPLOAD_LABEL = re.compile(r".* \(upload \w+\)$")
 _EXAMPLES_FOLDER = Path(__file__).resolve().parent.parent / "examples"
 _SHARED = "Two NCCL ranks shared one GPU, an H100, so the times describe no cluster."
 _EXAMPLES = {
-    "wan": "diffusers' Wan pipeline at its default settings, cut down to run on a CPU.",
-    "wan-fixed": "The same on a CPU after `spdiag fix`, with its proof and recipe under Fixes.",
+    "wan": "diffusers' Wan pipeline at its default settings, with 4 layers, on an H200.",
+    "wan-fixed": "The same H200 run after `spdiag fix`, with its proof and recipe under Fixes.",
     "ring": "A hand-written ring that waits for each transfer, on two CPU ranks behind a slow link.",
     "ring-fixed": "The same CPU ranks after `spdiag fix` raced two strategies and kept the faster.",
     "wan-efficient": "Wan 1.3B in diffusers, 4 layers at 480p, on an H100's memory-efficient attention kernel.",
