@@ -100,4 +100,5 @@ def test_a_blocking_copy_is_one_sync_however_its_two_calls_fall():
     before, after = (ROOT / "spdiag/dashboard/examples" / name for name in ("wan", "wan-fixed"))
     result = diff(before, after)
     assert [(count.a, count.b) for count in result.work.counts if count.name == "host syncs"] == [(210, 210)]
+    assert sum(site.calls for site in Analysis(load_run([after])).report.ranks[0].syncs) == 14
     assert "host syncs" not in [change.name for change in result.changes]

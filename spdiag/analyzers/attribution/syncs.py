@@ -38,10 +38,9 @@ def find_syncs(tree: HostTree, work: Work) -> Syncs:
     first_in_gap = np.concatenate([[True], following[1:] != following[:-1]]) | ~np.roll(drained, 1)
     idle = np.where(drained & first_in_gap, busy.start[np.minimum(following, len(busy.start) - 1)] - end, 0)
     inside = (start >= work.issued.min()) & (end <= work.issued.max())
-    operators, counts = tree.outermost(tree.named(r"aten::"), rows), np.zeros(len(rows), dtype=bool)
-    _, first = np.unique(np.where(operators >= 0, operators, rows)[inside], return_index=True)
-    counts[np.flatnonzero(inside)[first]] = True
-    return Syncs(rows, start, end, idle, inside, counts)
+    operator, explicit = tree.nearest(tree.is_operator, rows), tree.named(SYNC_CALLS, HostKind.RUNTIME)[rows]
+    twice = ~explicit & (operator >= 0) & np.isin(operator, operator[explicit & inside])
+    return Syncs(rows, start, end, idle, inside, inside & ~twice)
 
 
 def summarise_syncs(tree: HostTree, timeline: Timeline, chosen: Mask | None = None) -> list[SyncSite]:
@@ -50,21 +49,21 @@ def summarise_syncs(tree: HostTree, timeline: Timeline, chosen: Mask | None = No
     chosen = syncs.inside if chosen is None else chosen
     rows = syncs.row[chosen]
     operators = tree.outermost(tree.named(r"aten::"), rows)
-    columns = (take(host.name, operators), take(host.name, tree.frames(rows)), operators, rows)
+    columns = (take(host.name, operators), take(host.name, tree.frames(rows)), rows)
     sites = defaultdict(list)
-    for index, (operator, frame, owner, row) in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
-        sites[operator, frame].append((index, owner if owner >= 0 else row, row))
+    for index, (operator, frame, row) in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
+        sites[operator, frame].append((index, row))
 
     names, blocked, idle = tree.trace.names, (syncs.end - syncs.start)[chosen], syncs.idle_ns[chosen]
-    entries = []
+    counted, entries = (syncs.counts | ~syncs.inside)[chosen], []
     for (operator, frame), members in sites.items():
         at = [member[0] for member in members]
         entries.append(
             SyncSite(
                 operator=names[operator] if operator >= 0 else "(no operator)",
-                call=tree.name(members[-1][2]),
+                call=tree.name(members[-1][1]),
                 source=names[frame] if frame >= 0 else None,
-                calls=len({member[2] for member in members}),
+                calls=int(counted[at].sum()),
                 blocked_ms=int(blocked[at].sum()) / 1e6,
                 idle_ms=int(idle[at].sum()) / 1e6,
             )

@@ -116,7 +116,7 @@ class Syncs:
     end: Ints
     idle_ns: Ints  # device idle time from its return until there is work again
     inside: Mask  # it waits for recorded work and more work follows; the others merely bracket the run
-    counts: Mask  # of those, one for each operator: whether a blocking copy's own call waits too is a matter of timing
+    counts: Mask  # of those, all but a copy that its operator also syncs for: whether it waited is a matter of timing
 
 
 @dataclass(frozen=True)
