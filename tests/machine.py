@@ -11,7 +11,12 @@ KERNELS = {
     "efficient": "fmha_cutlassF_bf16_aligned_64x128_rf_sm80",
     "cudnn": "cudnn_generated_fort_native_sdpa_sm90_flash_fprop_wgmma_f16",
 }
-COLLECTIVES = {"all_to_allv": "SendRecv", "_allgather_base": "AllGather_RING_LL", "allreduce": "AllReduce_Sum"}
+COLLECTIVES = {
+    "all_to_allv": "SendRecv",
+    "_allgather_base": "AllGather_RING_LL",
+    "allreduce": "AllReduce_Sum",
+    "broadcast": "Broadcast",
+}
 
 
 class Rank:

@@ -83,6 +83,32 @@ def test_a_patch_of_the_site_is_priced_with_its_fused_kernel(tmp_path):
     assert "fused kernel" in patched.caution
 
 
+@pytest.mark.parametrize("size", [2, 4])
+def test_an_all_to_all_of_sends_and_receives_is_ulysses(size, tmp_path):
+    cluster, tensor = Cluster(size), 4096 * 12 * 128
+    for _ in range(3):
+        cluster.each("matmul", 1000)
+        for exchanges in (3, 1):
+            for _ in range(exchanges):
+                cluster.hop(500, tensor * (size - 1) // size)
+                cluster.each("wait")
+            cluster.each("attention" if exchanges == 3 else "matmul", 2000)
+    analysis = cluster.analyse(tmp_path)
+    (entry,) = analysis.report.ranks[0].collectives
+    assert (analysis.report.parallel.ulysses, entry.kind, entry.bytes) == (size, "all_to_all", 12 * 2 * tensor)
+    assert gain(analysis, "comm-bound", "overlap-ulysses").gain.expected > 0.1
+
+
+def test_keys_that_are_broadcast_in_turn_are_not_called_unsharded(tmp_path):
+    cluster = Cluster(2)
+    for _ in range(3):
+        cluster.each("matmul", 1000)
+        for _ in range(2):
+            cluster.collective(500, "broadcast")
+            cluster.each("attention", 2000)
+    assert finding(cluster.analyse(tmp_path), "not-sharded") is None
+
+
 def on_cpu(folder, *ranks):
     """Each rank is a list of (name, start in ms, end in ms, shapes)."""
     for rank, spans in enumerate(ranks):

@@ -272,6 +272,31 @@ def a_compiled_block_stays_one_graph():
     assert ["sharded" in graph for graph in graphs[:2]] == [False, True] and "all_to_all" not in graphs[1]
 
 
+def an_all_to_all_of_sends_and_receives():
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+
+    def swap(x, split, joined):
+        sent = [part.contiguous() for part in x.chunk(ranks, split)]
+        got = [part.clone() for part in sent]
+        pairs = [
+            (how, parts[r], r)
+            for r in range(ranks)
+            if r != rank
+            for how, parts in ((dist.irecv, got), (dist.isend, sent))
+        ]
+        for work in dist.batch_isend_irecv([dist.P2POp(*pair) for pair in pairs]):
+            work.wait()
+        return torch.cat(got, joined)
+
+    def site(q, k, v):
+        return swap(dense(*(swap(x, 2, 1) for x in (q, k, v))), 1, 2)
+
+    own, whole = sequence()
+    with patched("overlap-ulysses", model := Model(site)) as use:
+        assert_equal(settled(model, *own), share(exact(*whole)))
+        assert use.sites, use.obstacle
+
+
 def a_site_left_eager_in_compiled_code_is_not_traced():
     """The router counts the denoiser's calls, so Dynamo would compile it anew for each."""
     own, whole = sequence()
@@ -332,6 +357,7 @@ CHECKS = [
     padding_is_masked_where_its_length_is_given,
     one_rank_falls_back,
     a_compiled_block_stays_one_graph,
+    an_all_to_all_of_sends_and_receives,
     a_site_left_eager_in_compiled_code_is_not_traced,
     a_function_that_also_returns_the_log_sum_exp_is_named,
     a_rank_without_the_patch,

@@ -27,7 +27,7 @@ from .objects import live_functions
 
 _NOT_PROGRAM = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parents[1]) + "/")
 _ATTENTION = re.compile(r"attention|attn|softmax|logsumexp|aten::exp")
-_COLLECTIVES = {"all_to_all": r"all_?to_?all", "gather": r"all_?gather", "hop": r"send|recv|batch_p2p"}
+_COLLECTIVES = {"all_to_all": r"all_?to_?all", "gather": r"all_?gather", "hop": r"send|recv|batch_p2p|broadcast"}
 _LAYOUTS = {4: ("bshd", "bhsd", "sbhd"), 3: ("shd", "hsd", "bsc", "sbc")}
 
 
@@ -150,6 +150,9 @@ def _described(function: FunctionType, running: _Open, result: Tensor) -> Found 
     ulysses = groups.get("all_to_all")
     ring = groups.get("hop", groups.get("gather"))
     ring = None if ring is ulysses else ring
+    tokens = running.attended[-2] if running.attended else 0
+    if ring and not ulysses and tokens not in query.shape and tokens / ring.size() in query.shape:
+        ulysses, ring = ring, None  # its queries travelled too, so the sends make up an all-to-all
     head_size = running.attended[-1] if running.attended else query.shape[-1]
     layout = _layout(query.shape, head_size, running.attended or [], ulysses.size() if ulysses else 1)
     if layout is None or query.shape[-1] % head_size:

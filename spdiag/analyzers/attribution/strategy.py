@@ -68,6 +68,9 @@ def name_transfers(tree: HostTree, work: Work, attention: list[AttentionCall], c
     if not attention or not (unnamed or any(call.kind == "ring_p2p" for call in calls)):
         return
     exchanges = find_exchanges(tree, work, attention, calls)
+    for lone, *others in rounds(exchanges):
+        if not others:
+            _name_swaps(lone)
     serving = {call.elements for exchange in exchanges for call in exchange.before if call.kind == "ring_p2p"}
     for call in calls:
         if call.kind == "ring_p2p" and call.elements not in serving:
@@ -91,6 +94,21 @@ def name_transfers(tree: HostTree, work: Work, attention: list[AttentionCall], c
                 call.bytes, call.elements = call.bytes // (size - 1), call.elements // (size - 1)
 
 
+def _name_swaps(exchange: Exchange) -> None:
+    """An all-to-all written as sends and receives. All but one share of attention's output leaves after it."""
+    before, after = ([call for call in side if call.kind == "ring_p2p"] for side in (exchange.before, exchange.after))
+    query = query_elements(exchange.attention.shape) if exchange.attention.shape else 0
+    kept = query - sum(call.elements for call in after)
+    if before and 0 < kept < query and not query % kept:
+        for call in before + after:
+            call.kind, call.size = "all_to_all", query // kept
+            _count_own_share(call)
+
+
+def _count_own_share(call: CollectiveCall) -> None:
+    call.bytes, call.elements = (amount * call.size // (call.size - 1) for amount in (call.bytes, call.elements))
+
+
 def _size_copies(call: CollectiveCall, query: int) -> None:
     """Peer copies show only what leaves the rank, which is all but one share of some tensors like the query."""
     if not call.copied:
@@ -98,7 +116,7 @@ def _size_copies(call: CollectiveCall, query: int) -> None:
     if not call.size and 0 < call.elements < query:
         call.size = round(query / (query - call.elements))
     if call.size > 1:
-        call.bytes, call.elements = (amount * call.size // (call.size - 1) for amount in (call.bytes, call.elements))
+        _count_own_share(call)
 
 
 def is_hop(call: CollectiveCall) -> bool:

@@ -55,6 +55,8 @@ def _nothing(context: Context) -> Diagnosis | None:
         return None
     if 2 * sum(call.kind == "barrier" and bool(call.rows) for call in rank.timeline.collectives) >= max(len(calls), 8):
         return None  # kernels of the program's own move data between these
+    if any(exchange.joined and exchange.before for exchange in rank.exchanges):
+        return None  # blocks of keys arrive in some other way, such as by broadcast
     shape = max(calls, key=lambda call: call.ns).shape
     finding = Finding(
         ID,
