@@ -68,6 +68,10 @@ def ulysses(q, k, v, length=None, causal=False, mask=None, grid=None):
     return trade(dense(q, k[:, :length], v[:, :length], is_causal=causal), 1, 2)
 
 
+def ulysses_inside(qkv):
+    return trade(dense(*(trade(x, 2, 1) for x in qkv)), 1, 2)
+
+
 def ring(q, k, v, group=None):
     """With attention written out, and tensors of [batch, heads, tokens, head size]."""
     members, block = dist.get_process_group_ranks(group or dist.group.WORLD), torch.stack([k, v])
@@ -182,9 +186,6 @@ def a_true_length_is_kept_and_a_causal_call_is_left():
 def a_site_that_does_more_is_left():
     def normalising(q, k, v):
         return ulysses_inside([q / q.norm(dim=-1, keepdim=True), k, v])
-
-    def ulysses_inside(qkv):
-        return trade(dense(*(trade(x, 2, 1) for x in qkv)), 1, 2)
 
     own, _ = sequence()
     with patched("fused-layout", model := Model(normalising)) as use:
@@ -323,9 +324,6 @@ def a_site_left_eager_in_compiled_code_is_not_traced():
 def a_function_that_also_returns_the_log_sum_exp_is_named():
     def both(q, k, v):
         return ulysses_inside([q, k, v]), None
-
-    def ulysses_inside(qkv):
-        return trade(dense(*(trade(x, 2, 1) for x in qkv)), 1, 2)
 
     with patched("fused-layout", model := Model(lambda *qkv: both(*qkv)[0])) as use:
         settled(model, *sequence()[0])

@@ -6,7 +6,6 @@ can be counted. A GB is 10^9 bytes.
 
 from collections import defaultdict
 from dataclasses import replace
-from itertools import chain
 
 import numpy as np
 
@@ -62,7 +61,7 @@ def _entries(rank: TracedRank) -> tuple[dict[OperatorKey, list[int]], Ints, Ints
     for place, members in enumerate(kinds.values()):
         entry[members] = place
     instance = np.where(demand.owner >= 0, demand.owner, len(rank.tree.host) + np.arange(len(work)))
-    for batch in chain((each.rows for each in rank.timeline.collectives if each.rows), (each.rows for each in unfused)):
+    for batch in [each.rows for each in rank.timeline.collectives if each.rows] + [each.rows for each in unfused]:
         instance[batch] = instance[batch[0]]
     return kinds, entry[demand.kind], instance
 

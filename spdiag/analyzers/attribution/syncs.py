@@ -15,9 +15,9 @@ from spdiag.traces.tables import HostKind, Mask
 def find_syncs(tree: HostTree, work: Work) -> Syncs:
     host = tree.host
     waits = np.zeros(len(host), dtype=bool)
-    busy = Cover.of(work.start, work.end)
+    busy, explicit = Cover.of(work.start, work.end), tree.named(SYNC_CALLS, HostKind.RUNTIME)
     if work.on_device and len(work):
-        waits = tree.named(SYNC_CALLS, HostKind.RUNTIME)
+        waits = explicit.copy()
         frees = np.flatnonzero(tree.named(SOMETIMES_SYNC_CALLS, HostKind.RUNTIME))
         waits[frees[busy.holds(host.start[frees]) & ~busy.holds(host.end[frees])]] = True
         copies = np.flatnonzero((work.bucket == Bucket.MEMCPY) & (work.host >= 0))
@@ -38,30 +38,29 @@ def find_syncs(tree: HostTree, work: Work) -> Syncs:
     first_in_gap = np.concatenate([[True], following[1:] != following[:-1]]) | ~np.roll(drained, 1)
     idle = np.where(drained & first_in_gap, busy.start[np.minimum(following, len(busy.start) - 1)] - end, 0)
     inside = (start >= work.issued.min()) & (end <= work.issued.max())
-    operator, explicit = tree.nearest(tree.is_operator, rows), tree.named(SYNC_CALLS, HostKind.RUNTIME)[rows]
-    twice = ~explicit & (operator >= 0) & np.isin(operator, operator[explicit & inside])
+    operator = tree.nearest(tree.is_operator, rows)
+    twice = ~explicit[rows] & (operator >= 0) & np.isin(operator, operator[explicit[rows] & inside])
     return Syncs(rows, start, end, idle, inside, inside & ~twice)
 
 
 def summarise_syncs(tree: HostTree, timeline: Timeline, chosen: Mask | None = None) -> list[SyncSite]:
-    """By default of all syncs inside the run."""
+    """Of the syncs inside the run, by default all."""
     syncs, host = timeline.syncs, tree.host
     chosen = syncs.inside if chosen is None else chosen
     rows = syncs.row[chosen]
     operators = tree.outermost(tree.named(r"aten::"), rows)
-    columns = (take(host.name, operators), take(host.name, tree.frames(rows)), rows)
+    columns = (take(host.name, operators), take(host.name, tree.frames(rows)))
     sites = defaultdict(list)
-    for index, (operator, frame, row) in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
-        sites[operator, frame].append((index, row))
+    for index, site in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
+        sites[site].append(index)
 
     names, blocked, idle = tree.trace.names, (syncs.end - syncs.start)[chosen], syncs.idle_ns[chosen]
-    counted, entries = (syncs.counts | ~syncs.inside)[chosen], []
-    for (operator, frame), members in sites.items():
-        at = [member[0] for member in members]
+    counted, entries = syncs.counts[chosen], []
+    for (operator, frame), at in sites.items():
         entries.append(
             SyncSite(
                 operator=names[operator] if operator >= 0 else "(no operator)",
-                call=tree.name(members[-1][1]),
+                call=tree.name(int(rows[at[-1]])),
                 source=names[frame] if frame >= 0 else None,
                 calls=int(counted[at].sum()),
                 blocked_ms=int(blocked[at].sum()) / 1e6,

@@ -78,6 +78,9 @@ class Group:
         return Scale(self.rank.index, rows, max(factor, floor), dispatch, "kernel")
 
 
+Fused = list[tuple[Group, Swap]]
+
+
 def swappable_groups(context: Context) -> list[Group]:
     groups = []
     for rank in context.ranks:
@@ -141,14 +144,14 @@ def _at_the_products_rate(group: Group) -> float:
     return float(group.shape.flops * len(group.calls) / rate / group.ns)
 
 
-def written_out_in_sites(context: Context) -> list[tuple[Group, Swap]]:
+def written_out_in_sites(context: Context) -> Fused:
     """Hand-written attention among a program's exchanges, which a patch of its site moves to a fused kernel too."""
     if not (context.run.manifest and context.run.manifest.command):
         return []
-    blocks = (blocks for rank in context.ranks for blocks in rounds(rank.exchanges))
-    exchanged = {id(block.attention) for some in blocks if any(block.before for block in some) for block in some}
     found = []
     for group in (group for group in swappable_groups(context) if group.hand_written):
+        sites = (blocks for blocks in rounds(group.rank.exchanges) if any(block.before for block in blocks))
+        exchanged = {id(block.attention) for blocks in sites for block in blocks}
         group = replace(group, calls=[call for call in group.calls if id(call) in exchanged])
         swaps = (estimate_swap(context, group, backend, False) for backend in SWAPPABLE[1:] if group.calls)
         if swap := min(filter(None, swaps), key=lambda swap: swap.factors[1], default=None):

@@ -55,13 +55,13 @@ def diagnose(context: Context) -> Diagnosis | None:
         fixes=[],
         window=rank.window(longest.start, longest.end),
     )
-    proposals = [proposal for proposal in (mended, overlap_ulysses(context)) if proposal]
+    proposals = [proposal for proposal in (mended, overlap_ulysses(context, fused)) if proposal]
     if report.parallel.degree < 2:
         return Diagnosis(finding, proposals)
     from spdiag.analyzers.plan.replan import price_replan  # the planner is loaded only by runs that need it
 
     manifest = context.run.manifest
-    of_groups = partial(gain_of_groups, context) if manifest and manifest.command else None
+    of_groups = partial(gain_of_groups, context, fused) if manifest and manifest.command else None
     gain, advice = price_replan(report, manifest, of_groups, slowest_over_mean(context)) or (None, None)
     if gain and fused:
         gain = Range(*(min(end + more, 0.99) for end, more in zip(astuple(gain), saved, strict=True)))

@@ -5,7 +5,7 @@ import numpy as np
 from spdiag.analyzers.attribution.context import Context, TracedRank
 from spdiag.analyzers.attribution.strategy import Exchange, rounds
 from spdiag.analyzers.attribution.timeline import CollectiveCall
-from spdiag.analyzers.findings.backends import Group, Swap, written_out_in_sites
+from spdiag.analyzers.findings.backends import Fused
 from spdiag.analyzers.findings.base import Proposal, outlook
 from spdiag.analyzers.replay.edit import Edit, Scale
 from spdiag.analyzers.report import Range
@@ -43,20 +43,20 @@ def _splitting(rank: TracedRank) -> Floats:
     return np.array(_SPLITTING_ON_GPU if rank.timeline.work.on_device else _SPLITTING_ON_CPU)
 
 
-def _attending_ns(exchanges: list[Exchange], fused: list[tuple[Group, Swap]]) -> float:
+def _attending_ns(exchanges: list[Exchange], fused: Fused) -> float:
     """Once these groups are on their new kernel."""
     left = {id(call): swap.factors[1] for group, swap in fused for call in group.calls}
     return sum(exchange.attention.ns * left.get(id(exchange.attention), 1.0) for exchange in exchanges)
 
 
-def gain_of_groups(context: Context, transfer_ms: float, heads: int) -> Range:
+def gain_of_groups(context: Context, fused: Fused, transfer_ms: float, heads: int) -> Range:
     """The milliseconds that pipelining would save if this trace's attention were Ulysses, with such transfers in all
     and that many heads a rank."""
     rank = context.ranks[0]
     if (groups := min(heads, _MOST_GROUPS)) < 2:
         return Range(0.0, 0.0, 0.0)
     exchanges = [x for x in rank.exchanges if x.before or x.after or x.joined]
-    attending = _attending_ns(exchanges, written_out_in_sites(context)) / 1e6
+    attending = _attending_ns(exchanges, fused) / 1e6
     cover = np.array(hidden_shares(rank, [call for x in exchanges for call in (*x.before, *x.after)])) * attending
     saved = _hidden(cover, 0.75 * transfer_ms, 0.25 * transfer_ms, groups) - _splitting(rank) * attending
     return Range(*np.clip(saved, 0, transfer_ms).tolist())
@@ -73,11 +73,10 @@ def _all_to_alls(calls: list[CollectiveCall]) -> list[CollectiveCall]:
     return [call for call in calls if call.kind == "all_to_all" and not call.permutes]
 
 
-def overlap_ulysses(context: Context) -> Proposal | None:
+def overlap_ulysses(context: Context, fused: Fused) -> Proposal | None:
     if context.report.parallel.ulysses < 2:
         return None
     scales: list[list[Scale]] = [[], [], []]
-    fused = written_out_in_sites(context)
     for rank in context.ranks:
         rows, factors = [], []
         for blocks in rounds(rank.exchanges):
