@@ -59,7 +59,7 @@ def attention():
         return kernel.plain(*(x[None] for x in qkv))[0]
 
     variants = {"four blocking": partial(ulysses_attention, Group.of(dist.group.WORLD), False, dense, q[0], k[0], v[0])}
-    for strategy in (Strategy(RANKS, groups=groups) for groups in (1, 2, 4, 5)):
+    for strategy in (Strategy(RANKS), *Strategy(RANKS).in_groups(HEADS, RANKS)):
         variants[strategy.label(RANKS)] = partial(
             tuned_attention, mesh, strategy, Shares(counts, counts), kernel, q, k, v
         )

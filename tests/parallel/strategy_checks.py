@@ -24,6 +24,7 @@ def compare(mesh, queries, keys, batch=1, heads=12, text=0, real=None, scale=Non
     own = [x.split(counts, 1)[rank] for x, counts in ((q, queries), (k, keys), (v, keys))]
     strategies = mesh.strategies(heads)
     strategies += [replace(one, groups=groups) for one in strategies if one.ulysses > 1 for groups in (2, 5)]
+    strategies += [replace(one, tapered=True) for one in strategies if one.ulysses == mesh.size]
     for strategy in strategies:
         out = tuned_attention(mesh, strategy, shares, fastest_kernel(scale), *own, joint)
         assert_equal(out, torch.cat(rows).split(queries, 1)[rank], f"{strategy} of {queries} and {keys}, real {real}")
@@ -39,11 +40,13 @@ def even_tokens():
     labels = compare(mesh, [9] * ranks, [9] * ranks)
     assert {f"ulysses {ranks}", f"ulysses {ranks} in 2 groups of heads", f"ring {ranks}", f"gather-kv {ranks}"} < labels
     assert ranks == 2 or "ulysses 2 x ring 2" in labels
+    assert f"ulysses {ranks} in 2 tapered groups of heads" in labels
 
 
 def padded_tokens_by_batch_row():
     mesh, ranks = world()
     compare(mesh, [5] * ranks, [5] * ranks, batch=3, real=[5 * ranks - 1, 3, 5 * ranks])
+    compare(mesh, [9] * ranks, [9] * ranks, real=[2])  # a tapered start finds only padding in its second piece
 
 
 def uneven_shares_with_joint_text():

@@ -17,15 +17,19 @@ class Strategy:
     ulysses: int = 1  # ranks that trade tokens for heads. Between such sets, the keys go round a ring ...
     gather: bool = False  # ... or are gathered
     groups: int = 1  # of heads, which travel while others attend
+    tapered: bool = False  # the first group and the last travel in two pieces; without a ring only
 
-    def in_groups(self, heads: int) -> list[Strategy]:
+    def in_groups(self, heads: int, ranks: int) -> list[Strategy]:
         """The ways to pipeline it."""
         share, rest = divmod(heads, self.ulysses)
         counts = sorted({min(groups, share) for groups in _GROUPS} - {1}) if self.ulysses > 1 and not rest else []
-        return [replace(self, groups=groups) for groups in counts]
+        plain = [replace(self, groups=groups) for groups in counts]
+        return plain + [replace(finest, tapered=True) for finest in plain[-1:] if self.ulysses == ranks]
 
     def label(self, ranks: int) -> str:
-        heads = f"ulysses {self.ulysses}" + f" in {self.groups} groups of heads" * (self.groups > 1)
+        heads = f"ulysses {self.ulysses}" + f" in {self.groups}{' tapered' * self.tapered} groups of heads" * (
+            self.groups > 1
+        )
         keys = f"{'gather-kv' if self.gather else 'ring'} {ranks // self.ulysses}"
         return " x ".join([heads] * (self.ulysses > 1) + [keys] * (self.ulysses < ranks))
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .mesh import Axes, Mesh, Strategy
 from .ring import ring_attention
+from .taper import early_end, early_start
 from .ulysses import Part, head_spans, pipelined_ulysses
 
 Text = tuple[Tensor, ...]  # keys and values that every rank holds whole, or nothing
@@ -49,20 +50,24 @@ def tuned_attention(
     longest = max(shares.keys.values())
     k, v = _lengthened(k, longest), _lengthened(v, longest)
 
-    def attend(row: int, span: slice) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    def keys(row: int, span: slice) -> _Keys:
         own_text = tuple(x[row, None, :, span].chunk(axes.heads.size, 2)[axes.heads.rank] for x in text)
-        return partial(_across_keys, axes, strategy.gather, kernel, _Keys(shares.real_keys(row), longest, own_text))
+        return _Keys(shares.real_keys(row), longest, own_text)
 
+    attend = partial(_across_keys, axes, strategy.gather, kernel)
     if axes.heads.size == 1:
-        rows = [attend(row, slice(None))(q[row], k[row], v[row]) for row in range(len(q))]
+        rows = [attend(keys(row, slice(None)), q[row], k[row], v[row]) for row in range(len(q))]
         return rows[0][None] if len(rows) == 1 else torch.stack(rows)
     q = _lengthened(q, max(shares.queries.values()))
-    out = q.new_empty(q.shape)
+    out, spans = q.new_empty(q.shape), head_spans(q.shape[2], axes.heads.size, strategy.groups)
     parts = [
-        Part(q[row, :, span], k[row, :, span], v[row, :, span], out[row, :, span], attend(row, span))
+        Part([x[row, :, span] for x in (q, k, v)], partial(attend, keys(row, span)), out[row, :, span])
         for row in range(len(q))
-        for span in head_spans(q.shape[2], axes.heads.size, strategy.groups)
+        for span in spans
     ]
+    if strategy.tapered and axes.keys.size == 1 and len(parts) > 1:
+        start = early_start(parts[0], partial(_some_keys, axes.blocks[0], kernel, keys(0, spans[0])))
+        parts = [*start, *parts[1:-1], *early_end(parts[-1])]
     pipelined_ulysses(axes.heads, parts)
     return out[:, :tokens]
 
@@ -100,6 +105,14 @@ def _across_keys(axes: Axes, gather: bool, kernel: Kernel, keys: _Keys, q: Tenso
             return ring_attention(axes.keys, "overlapped", attend_block, q, k, v, fused=True)
         k, v = axes.keys.all_gather(torch.stack([k, v], 1)).unbind(1)
     return kernel.plain(q[None], *keys.of([rank for block in axes.blocks for rank in block], True, k[None], v[None]))[0]
+
+
+def _some_keys(
+    ranks: Sequence[int], kernel: Kernel, keys: _Keys, some: slice, q: Tensor, k: Tensor, v: Tensor
+) -> tuple[Tensor, Tensor] | None:
+    real = {rank: len(range(count)[some]) for rank, count in keys.real.items()}
+    k, v = _Keys(real, len(k) // len(ranks), keys.text).of(ranks, not some.start, k[None], v[None])
+    return kernel.with_lse(q[None], k, v) if k.shape[1] else None
 
 
 def _lengthened(x: Tensor, tokens: int) -> Tensor:

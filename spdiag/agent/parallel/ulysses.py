@@ -1,8 +1,8 @@
 """Ulysses: trade a share of the tokens for a share of the heads, attend as on one device, and trade back."""
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
-from typing import NamedTuple
+from itertools import groupby, pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,11 +14,9 @@ from .triton_support import triton_runs_on
 class Part(NamedTuple):
     """Some heads of one sequence. Each tensor is [local tokens, heads, head_dim]."""
 
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    out: Tensor
-    attend: Callable[[Tensor, Tensor, Tensor], Tensor]
+    inputs: Sequence[Tensor]  # Q, K and V, or those that no earlier part has brought
+    attend: Callable[..., Any]
+    out: Tensor | None = None  # None where a later part finishes its work
 
 
 def ulysses_attention(group: Group, fused: bool, attend: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
@@ -34,10 +32,12 @@ def pipelined_ulysses(group: Group, parts: Sequence[Part]) -> None:
         tensors = arrive()
         if following:
             arrive = _start_scatter(group, following)
-        leaving.append(group.start_all_to_all(part.attend(*tensors).contiguous().unflatten(0, (group.size, -1))))
-    for part, (received, wait) in zip(parts, leaving, strict=True):
+        result = part.attend(*tensors)
+        if part.out is not None:
+            leaving.append((part.out, *group.start_all_to_all(result.contiguous().unflatten(0, (group.size, -1)))))
+    for out, received, wait in leaving:
         wait()
-        unpack(received, part.out)
+        unpack(received, out)
 
 
 def head_spans(heads: int, ranks: int, groups: int) -> list[slice]:
@@ -48,8 +48,7 @@ def head_spans(heads: int, ranks: int, groups: int) -> list[slice]:
 
 
 def _start_scatter(group: Group, part: Part) -> Callable[[], list[Tensor]]:
-    bundles = [part[:3]] if len(part.q) == len(part.k) else [part[:1], part[1:3]]
-    arriving = [group.start_all_to_all(pack(bundle, group.size)) for bundle in bundles]
+    arriving = [group.start_all_to_all(pack([*alike], group.size)) for _, alike in groupby(part.inputs, len)]
 
     def arrive() -> list[Tensor]:
         for _, wait in arriving:

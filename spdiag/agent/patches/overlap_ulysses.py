@@ -11,7 +11,7 @@ class OverlapUlysses(StrategyPatch):
     lacks = "its attention makes no all-to-all, or leaves a rank no two heads"
 
     def candidates(self, site: Site, mesh: Mesh, heads: int) -> list[Strategy]:
-        return Strategy(mesh.ulysses).in_groups(heads)
+        return Strategy(mesh.ulysses).in_groups(heads, mesh.size)
 
 
 PATCH = OverlapUlysses

@@ -13,7 +13,7 @@ class Replan(StrategyPatch):
     def candidates(self, site: Site, mesh: Mesh, heads: int) -> list[Strategy]:
         others = [other for other in mesh.strategies(heads) if other != Strategy(mesh.ulysses, site.gathers)]
         widest = max(others, key=lambda other: other.ulysses, default=Strategy())
-        return others + (widest.in_groups(heads) if widest.ulysses > mesh.ulysses else [])
+        return others + (widest.in_groups(heads, mesh.size) if widest.ulysses > mesh.ulysses else [])
 
 
 PATCH = Replan

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import torch.distributed as dist
@@ -84,8 +84,9 @@ class StrategyPatch(SitePatch):
             self._raced_work = work
         winner = Strategy(**self.use.parameters["strategy"])
 
-        def distance(other: Strategy) -> tuple[bool, int]:
-            return replace(other, groups=winner.groups) != winner, abs(other.groups - winner.groups)
+        def distance(other: Strategy) -> tuple[bool, int, bool]:
+            split_differs = (other.ulysses, other.gather) != (winner.ulysses, winner.gather)
+            return split_differs, abs(other.groups - winner.groups), other.tapered != winner.tapered
 
         return min(candidates, key=distance)
 

@@ -44,7 +44,7 @@ def sharded_attention(workload: Workload, mesh: Mesh, device: torch.device) -> A
 
 def _pipelined(group: Group, groups: int, attend: Attend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     out, spans = q.new_empty(q.shape), head_spans(q.shape[1], group.size, groups)
-    pipelined_ulysses(group, [Part(q[:, span], k[:, span], v[:, span], out[:, span], attend) for span in spans])
+    pipelined_ulysses(group, [Part([x[:, span] for x in (q, k, v)], attend, out[:, span]) for span in spans])
     return out
 
 
