@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from helpers import H100
+from helpers import H100, ROOT
 from machine import Cluster
 
 from spdiag.analyzers.analysis import Analysis
@@ -151,3 +151,12 @@ def test_the_chosen_call_is_framed_on_its_own_rank_and_lane():
     assert (frame.x0, frame.x1) == (found.start[chosen], found.end[chosen])
     assert (frame.y0 + frame.y1) / 2 == pytest.approx(figure.layout.yaxis.tickvals[-1])
     assert len(painted_ms(figure, "Calls found")) == 2
+
+
+def test_the_sync_marks_agree_with_the_report():
+    """Some of this run's blocking copies wait in two calls."""
+    analysis = Analysis(load_run([ROOT / "spdiag/dashboard/examples/wan-fixed"]))
+    marks = lanes.sync_marks(analysis.timelines[0], lanes.extent(analysis.timelines), 100_000)
+    sites = analysis.report.ranks[0].syncs
+    assert sum(count for _, count, _ in marks) == sum(site.calls for site in sites) == 14
+    assert sum(idle for _, _, idle in marks) == pytest.approx(sum(site.idle_ms for site in sites))
