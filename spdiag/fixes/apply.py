@@ -4,6 +4,7 @@ import math
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -175,8 +176,9 @@ def _tune(
         return None if manifest.shared_gpu else predicted_gain(analysis, name, kept)
 
     finished, withdrawn, skipped = None, dict[str, Outcome](), {} if only else worthless(analysis, plan, failed)
+    say_once = cache(progress)  # a later round comes to most verdicts again
     while finished is None:
-        outcomes = try_fixes(target, target.prepare(_without(plan, [*withdrawn, *skipped])), predict, progress)
+        outcomes = try_fixes(target, target.prepare(_without(plan, [*withdrawn, *skipped])), predict, say_once)
         kept = {outcome.id: outcome for outcome in outcomes if outcome.verdict == "kept"}
         # What was worthless after another fix may not be, now that the other has failed.
         failed |= {*withdrawn, *(outcome.id for outcome in outcomes if outcome.id not in kept)}

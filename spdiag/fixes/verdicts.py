@@ -59,6 +59,12 @@ def paired_gain(baseline_ms: Sequence[float], fixed_ms: Sequence[float]) -> Rang
     return Range(*(1 - math.exp(ratio) for ratio in (centre + margin, centre, centre - margin)))
 
 
+def nearly_shown(baseline_ms: Sequence[float], fixed_ms: Sequence[float]) -> bool:
+    """Whether these pairs fail to show a gain that twice as many like them would."""
+    now, doubled = paired_gain(baseline_ms, fixed_ms), paired_gain([*baseline_ms] * 2, [*fixed_ms] * 2)
+    return bool(now and doubled and now.low < SMALLEST_GAIN <= doubled.low)
+
+
 def judge(fix: str, trial: Trial | Skipped, predicted: Range | None = None, kept: Sequence[str] = ()) -> Outcome:
     outcome = Outcome(fix, predicted, None, "not-applicable", "", tuple(kept))
     outcome = replace(outcome, stage="vae") if fix_named(fix).stage == "vae" else outcome

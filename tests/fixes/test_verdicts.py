@@ -6,7 +6,7 @@ import pytest
 from spdiag.analyzers.report import Range
 from spdiag.fixes.apply import FixReport
 from spdiag.fixes.trial import Proof, Skipped, Trial
-from spdiag.fixes.verdicts import judge, paired_gain
+from spdiag.fixes.verdicts import judge, nearly_shown, paired_gain
 from spdiag.text import fixes as wording
 
 
@@ -31,6 +31,23 @@ def test_a_fix_that_does_nothing_is_not_sold_as_a_gain():
     generator = random.Random(1)
     verdicts = [judge("flash", Trial(*timings(generator, 0.0), 0.0, "float32")).verdict for _ in range(1000)]
     assert verdicts.count("kept") <= 5
+
+
+def kept_share(gain, second_look):
+    """Of 1,000 loops of 30 steps, whose steps vary by 1%."""
+    generator, kept = random.Random(2), 0
+    for _ in range(1000):
+        baseline, fixed = timings(generator, gain, 8, 0.01)
+        if second_look and nearly_shown(baseline, fixed):
+            more = timings(generator, gain, 8, 0.01)
+            baseline, fixed = baseline + more[0], fixed + more[1]
+        kept += judge("remove-sync", Trial(baseline, fixed, 0.0, "float32")).verdict == "kept"
+    return kept / 1000
+
+
+def test_a_second_look_finds_small_gains_and_does_not_invent_them():
+    assert kept_share(0.02, False) < 0.45 and kept_share(0.02, True) > 0.65
+    assert kept_share(0.0, True) <= 0.005
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import spdiag, spdiag_json
+from helpers import ROOT, spdiag, spdiag_json
 
 from spdiag import fix
 from spdiag.agent.peers import Peers
@@ -133,6 +133,17 @@ def test_what_goes_wrong_only_over_the_whole_run_is_withdrawn(tmp_path, plain_ru
     assert outcomes["flash"].verdict != "kept" and "Withdrawn" in outcomes["flash"].reason
     assert why in outcomes["flash"].reason
     assert report.recipe is None and not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_a_gain_between_calls_that_is_nearly_shown_gets_the_pairs_of_a_second_loop(tmp_path, monkeypatch):
+    monkeypatch.setattr("spdiag.fixes.program.target.nearly_shown", lambda *_: True)
+    command = [sys.executable, str(ROOT / "examples/programs/ddim_loop.py"), "--steps", "30"]
+    said = []
+    run = profile_program(command, tmp_path / "run", cwd=tmp_path)
+    (outcome,) = fix(run, only=["remove-sync"], yes=True, progress=said.append).fixes
+    assert said.count("Trying remove-sync") == 2
+    assert outcome.identical and 12 <= outcome.pairs <= 16  # a loop of 30 steps holds at most 8
 
 
 def test_the_sides_take_turns_so_that_a_drift_cancels():

@@ -15,6 +15,7 @@ from spdiag.fixes.program.points import checked, rehearsal_seconds, step_times, 
 from spdiag.fixes.program.proof import Prover
 from spdiag.fixes.program.trials import Trials, Tried
 from spdiag.fixes.trial import Finished, Skipped, Trial, Withdrawn
+from spdiag.fixes.verdicts import nearly_shown
 from spdiag.profiler.credentials import redact
 from spdiag.profiler.vault import describe_protection
 from spdiag.specs.fixes import patch_named
@@ -91,6 +92,10 @@ class ProgramTarget:
         if tried is None:
             return replace(trial, timings_count=False, note=f"It crashed when emulated: {self.timings.crashes[fix]}")
         baseline_ms, fixed_ms = _times(tried, fix, kept)
+        unsure = _acts_on(fix) == "scheduler" and nearly_shown(baseline_ms, fixed_ms)  # a loop holds only so many pairs
+        if unsure and (again := self.timings.repeated(fix)):
+            more_baseline, more_fixed = switched_pairs(again.natural)
+            baseline_ms, fixed_ms = baseline_ms + more_baseline, fixed_ms + more_fixed
         chosen = tried.use(fix).parameters
         trial = replace(trial, strategy=chosen.get("label"), raced_ms=chosen.get("raced_ms", {}))
         return replace(trial, baseline_ms=baseline_ms, fixed_ms=fixed_ms)

@@ -56,6 +56,7 @@ class Trials:
         self.order: list[str] = []
         self.done: list[Tried] = []
         self.crashes: dict[str, str] = {}
+        self._repeats: dict[str, Trials] = {}
 
     def showing(self, fix: str, kept: Sequence[str]) -> Tried | None:
         """A launch that tried `fix` on top of `kept`. None if the fix crashes the program."""
@@ -70,6 +71,14 @@ class Trials:
                 # Ranks try the fixes in step, so of two names the later belongs to a rank that was ahead.
                 self.crashes[min(guilty, key=self.order.index)] = str(error)
         return found
+
+    def repeated(self, fix: str) -> Tried | None:
+        """A second launch that tried `fix`, alone."""
+        if fix not in self._repeats:
+            self.launches.progress(f"{fix} seems to pay, but one loop is too short to be sure")
+            self._repeats[fix] = Trials(self.launches, self.site, self.emulate, self.timed, self.wire)
+            self._repeats[fix].order = [fix]
+        return self._repeats[fix].showing(fix, ())
 
     def parameters(self, fix: str) -> dict[str, Any]:
         """What the fix chose when it was last tried."""
