@@ -1,5 +1,6 @@
 """Ulysses: trade a share of the tokens for a share of the heads, attend as on one device, and trade back."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .group import Group
+from .group import Group, Wait
 from .triton_support import triton_runs_on
 
 
@@ -25,19 +26,36 @@ def ulysses_attention(group: Group, fused: bool, attend: Callable[..., Tensor], 
 
 
 def pipelined_ulysses(group: Group, parts: Sequence[Part]) -> None:
-    """Fill each part's `out`. While one part attends, the next one's inputs and the last one's output travel."""
-    arrive, leaving = _start_scatter(group, parts[0]), []
-    for part, following in pairwise([*parts, None]):
-        assert part is not None
-        tensors = arrive()
-        if following:
-            arrive = _start_scatter(group, following)
+    """Fill each part's `out`. While one part attends, the next one's inputs and then the last one's output travel.
+
+    A GPU's attention takes every multiprocessor that is free, and a transfer needs some too. So the packing and
+    unpacking come between starting the transfers and attending, which lets the transfers get there first.
+    """
+    packed = ([pack([*alike], group.size) for _, alike in groupby(part.inputs, len)] for part in parts)
+    arriving, ready = [*map(group.start_all_to_all, next(packed))], next(packed, [])
+    finished: list[tuple[Tensor, Tensor]] = []
+    leaving: deque[tuple[Tensor, Tensor, Wait]] = deque()
+
+    def send_back(under_way: int) -> None:
+        while finished:
+            out, result = finished.pop()
+            leaving.append((out, *group.start_all_to_all(result.contiguous().unflatten(0, (group.size, -1)))))
+        while len(leaving) > under_way:
+            out, received, wait = leaving.popleft()
+            wait()
+            unpack(received, out)
+
+    for part in parts:
+        for _, wait in arriving:
+            wait()
+        tensors = [x for received, _ in arriving for x in received.flatten(0, 1).unbind(1)]
+        arriving = [*map(group.start_all_to_all, ready)]
+        send_back(under_way=2)  # older ones left before these inputs did, so they have arrived
+        ready = next(packed, [])
         result = part.attend(*tensors)
         if part.out is not None:
-            leaving.append((part.out, *group.start_all_to_all(result.contiguous().unflatten(0, (group.size, -1)))))
-    for out, received, wait in leaving:
-        wait()
-        unpack(received, out)
+            finished.append((part.out, result))
+    send_back(under_way=0)
 
 
 def head_spans(heads: int, ranks: int, groups: int) -> list[slice]:
@@ -45,17 +63,6 @@ def head_spans(heads: int, ranks: int, groups: int) -> list[slice]:
     share = heads // ranks
     edges = sorted({share * group // groups * ranks for group in range(groups + 1)})
     return [slice(start, stop) for start, stop in pairwise(edges)]
-
-
-def _start_scatter(group: Group, part: Part) -> Callable[[], list[Tensor]]:
-    arriving = [group.start_all_to_all(pack([*alike], group.size)) for _, alike in groupby(part.inputs, len)]
-
-    def arrive() -> list[Tensor]:
-        for _, wait in arriving:
-            wait()
-        return [x for received, _ in arriving for x in received.flatten(0, 1).unbind(1)]
-
-    return arrive
 
 
 def scatter_heads(group: Group, fused: bool, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
