@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from .interpose import uncompiled
+
 Proceed = Callable[[], Any]
 Override = Callable[[dict[str, Any], Proceed], Any]  # given the arguments by name, without those left at their defaults
 
@@ -23,7 +25,7 @@ def override_collectives(overrides: Mapping[str, Override], undo: ExitStack) -> 
             operator = getattr(torch.ops.c10d, name).default
             names = [argument.name for argument in operator._schema.arguments]
             for key in ("CPU", "CUDA"):
-                kernel = partial(_call, override, names, torch.library.get_kernel(operator, key))
+                kernel = partial(uncompiled, _call, override, names, torch.library.get_kernel(operator, key))
                 library.impl(operator, kernel, key, with_keyset=True, allow_override=True)
 
 
