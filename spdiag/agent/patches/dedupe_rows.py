@@ -64,13 +64,12 @@ class DedupeRows(Patch):
         self.applied(name, name)
         rows, places = found
         output = forward(rows[(None,) * (x.ndim - 2)]).flatten(0, -2)
-        if places is not None:
-            return output.index_select(0, places).view(*x.shape[:-1], -1)
-        output = output[0].expand(*x.shape[:-1], -1)
-        if not (self.views and alone()):
-            return output.contiguous()
-        self.gave_view = True
-        return output
+        if places is None:
+            if self.views and alone():
+                self.gave_view = True
+                return output[0].expand(*x.shape[:-1], -1)
+            places = torch.zeros(x.shape[:-1].numel(), dtype=torch.long, device=x.device)
+        return output.index_select(0, places).view(*x.shape[:-1], -1)
 
 
 def _weights(layer: nn.Module) -> int:
