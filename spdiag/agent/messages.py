@@ -13,6 +13,8 @@ from typing import Any
 ORDERS_VARIABLE = "SPDIAG_AGENT_ORDERS"
 RECIPE_VARIABLE = "SPDIAG_RECIPE"
 FEWEST_PAIRS = 6  # of timings, with a fix and without
+# Two copies of one program differ by a little for reasons of their own, such as where their buffers lie.
+SMALLEST_GAIN = 0.005
 TIMING_MS = 4000  # spent on one fix at one point, unless its gain is known sooner
 ACCEPTED = "accepted"  # a file in the orders' folder, written when the program first accepts a connection
 

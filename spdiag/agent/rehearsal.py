@@ -11,7 +11,7 @@ import torch
 
 from . import outputs
 from .clock import Clock, device_of, wait_for
-from .messages import FEWEST_PAIRS, TIMING_MS
+from .messages import FEWEST_PAIRS, SMALLEST_GAIN, TIMING_MS
 from .peers import Peers
 from .rounding import relative_difference
 from .state import State
@@ -111,6 +111,6 @@ def _enough(baseline_ms: list[float], fixed_ms: list[float], spent_ms: float, on
         return False
     mean, error = log_ratio(baseline_ms, fixed_ms)
     # On a noisy machine a gain that is likely but not yet sure is worth some more time.
-    patience = 3 if -4 * error < mean < -error else 1
+    patience = 3 if -4 * error - SMALLEST_GAIN < mean < -error else 1
     precise = error < max(_PRECISION, on_cpu * _CPU_PRECISION * abs(mean))
     return precise or pairs >= patience * MOST_PAIRS or spent_ms > patience * TIMING_MS

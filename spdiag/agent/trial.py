@@ -17,7 +17,7 @@ from typing import Any
 
 from . import recognise
 from .clock import device_of, wait_for
-from .messages import Attempt, CallRecord, Candidate, Orders, Point
+from .messages import SMALLEST_GAIN, Attempt, CallRecord, Candidate, Orders, Point
 from .patching.switchboard import Switchboard
 from .peers import Peers
 from .rehearsal import Fixes, Rehearsal, Values, log_ratio
@@ -158,7 +158,7 @@ class TrialSession(Session):
             if timed and (checkable or self.orders.emulate):
                 attempt.baseline_ms, attempt.fixed_ms = rehearsal.time(names, [*names, fix])
                 mean, error = log_ratio(attempt.baseline_ms, attempt.fixed_ms)
-                if mean + 3 * error < -0.005:
+                if mean + 3 * error < -SMALLEST_GAIN:
                     # Rivals share one figure for their baseline, whose timings can vary more than they differ.
                     self.saved_us[fix] += round(point.calls * 1e3 * rehearsal.agreed_ms(names) * -math.expm1(mean))
 

@@ -15,7 +15,7 @@ from spdiag.analyzers.analysis import Analysis
 from spdiag.analyzers.report import Range
 from spdiag.errors import ProgramError, SpdiagError
 from spdiag.fixes import recipe
-from spdiag.fixes.choice import can_apply, hunches, predicted_gain, rounds, worthless
+from spdiag.fixes.choice import can_apply, deserve_another_turn, hunches, predicted_gain, rounds, worthless
 from spdiag.fixes.program.launches import Launches
 from spdiag.fixes.program.target import ProgramTarget
 from spdiag.fixes.reference import ReferenceTarget
@@ -180,10 +180,14 @@ def _tune(
     while finished is None:
         outcomes = try_fixes(target, target.prepare(_without(plan, [*withdrawn, *skipped])), predict, say_once)
         kept = {outcome.id: outcome for outcome in outcomes if outcome.verdict == "kept"}
+        untried = [_not_tried(name, gain) for name, gain in skipped.items()]
         # What was worthless after another fix may not be, now that the other has failed.
         failed |= {*withdrawn, *(outcome.id for outcome in outcomes if outcome.id not in kept)}
         if revived := skipped and skipped.keys() - worthless(analysis, plan, failed):
             skipped = {name: gain for name, gain in skipped.items() if name not in revived}
+        elif again := deserve_another_turn(plan, [*outcomes, *untried]):
+            plan = [*_without(plan, again), again]
+            skipped = {name: gain for name, gain in skipped.items() if name not in again}
         elif not kept:
             break
         elif isinstance(result := target.finish(list(kept), folder, out), Withdrawn):
@@ -191,7 +195,7 @@ def _tune(
             withdrawn[result.fix] = _withdrawn(kept[result.fix], result)
         else:
             finished = result
-    outcomes += [*withdrawn.values(), *(_not_tried(name, gain) for name, gain in skipped.items())]
+    outcomes += [*withdrawn.values(), *untried]
     outcomes = [_advised(outcome, analysis, finished) for outcome in outcomes]
     basis: Literal["measured", "emulated"] = "emulated" if manifest.emulated or manifest.shared_gpu else "measured"
     report = FixReport(analysis.run.source, basis, outcomes, notes=notes)

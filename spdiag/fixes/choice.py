@@ -6,6 +6,7 @@ from dataclasses import astuple
 from spdiag.agent.patches import has_patch
 from spdiag.analyzers.analysis import Analysis
 from spdiag.analyzers.report import Finding, Range
+from spdiag.fixes.verdicts import Outcome
 from spdiag.specs.fixes import FIXES, fix_named, patch_named
 
 _WORTH_TRYING = {False: 0.01, True: 0.02}  # at the best end of its range; more for a fix that has to compile
@@ -35,6 +36,17 @@ def rounds(
     for spec in sorted(specs, key=lambda spec: (spec.turn, in_program and spec.is_strategy)):
         groups.setdefault(min([spec.id, *spec.rivals]), []).append(spec.id)
     return list(groups.values())
+
+
+def deserve_another_turn(plan: Sequence[Sequence[str]], outcomes: Sequence[Outcome]) -> list[str]:
+    """The strategies, if none has paid and the blocks were then compiled in pieces. Any of them joins the pieces."""
+    kept = {outcome.id: outcome for outcome in outcomes if outcome.verdict == "kept"}
+    idle = {outcome.id for outcome in outcomes if outcome.verdict in ("no-gain", "slower")}
+    for place, names in enumerate(plan):
+        if any(fix_named(name).is_strategy and name in idle for name in names) and kept.keys().isdisjoint(names):
+            later = [kept[name] for rivals in plan[place + 1 :] for name in rivals if name in kept]
+            return [*names] * any(outcome.graph_breaks for outcome in later)
+    return []
 
 
 def hunches(analysis: Analysis) -> list[str]:

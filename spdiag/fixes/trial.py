@@ -27,6 +27,7 @@ class Trial:
     timings_count: bool = True  # False where ranks shared a GPU
     note: str = ""
     setup_s: float = 0.0  # spent once in each process, as on compiling
+    graph_breaks: int = 0
     in_program: bool = False  # a user's, and not the reference implementation
     strategy: str | None = None  # that the tuned attention follows ...
     raced_ms: dict[str, float] = field(default_factory=dict)  # ... and one call's time by each that it tried

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean, median, stdev
 from typing import Literal
 
+from spdiag.agent.messages import SMALLEST_GAIN
 from spdiag.agent.rounding import is_right, rounding_limit
 from spdiag.analyzers.diff.noise import student
 from spdiag.analyzers.report import Range
@@ -14,8 +15,6 @@ from spdiag.specs.fixes import FixSpec, fix_named, patch_named
 
 Verdict = Literal["kept", "no-gain", "slower", "changed-output", "not-applicable"]
 
-# Two copies of one program differ by a little for reasons of their own, such as where their buffers lie.
-SMALLEST_GAIN = 0.005
 _CONFIDENCE = 0.99  # rather than 95%, since one run tries several fixes
 
 
@@ -43,6 +42,7 @@ class Outcome:
     switch: str | None = None  # the engine's own way to do the same
     strategy: str | None = None  # that the tuned attention follows ...
     raced_ms: dict[str, float] = field(default_factory=dict)  # ... and one call's time by each that this fix tried
+    graph_breaks: int = 0  # at which compiling had to split the blocks
 
     @property
     def standing(self) -> str:
@@ -84,6 +84,7 @@ def judge(fix: str, trial: Trial | Skipped, predicted: Range | None = None, kept
         identical=trial.outputs_checked and _change(trial) == 0,
         sensitivity=trial.sensitivity if trial.outputs_checked else None,
         setup_s=trial.setup_s,
+        graph_breaks=trial.graph_breaks,
         strategy=trial.strategy,
         raced_ms=trial.raced_ms if trial.timings_count else {},
     )

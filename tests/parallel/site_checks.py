@@ -4,6 +4,7 @@ import json
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from torch import nn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from spdiag.agent.interpose import never_compile
+from spdiag.agent.patching import compiler
 from spdiag.agent.patching.switchboard import Switchboard
 from spdiag.agent.sites.stand_in import STAND_IN
 
@@ -273,6 +275,45 @@ def a_compiled_block_stays_one_graph():
     assert ["sharded" in graph for graph in graphs[:2]] == [False, True] and "all_to_all" not in graphs[1]
 
 
+class Blocks(nn.Module):
+    def __init__(self, attend):
+        super().__init__()
+        self.blocks = nn.ModuleList(Model(attend) for _ in range(2))
+        for block in self.blocks:
+            block.norm = nn.LayerNorm(SIZE)
+
+    def forward(self, *args):
+        return [block(*args) for block in self.blocks][-1]
+
+
+@torch.compiler.disable
+def untraceable_trade(x, split, joined):
+    return trade(x, split, joined)
+
+
+def untraceable(q, k, v):
+    traded = [untraceable_trade(x, 2, 1).transpose(1, 2) for x in (q, k, v)]
+    return untraceable_trade(scaled_dot_product_attention(*traded).transpose(1, 2), 1, 2)
+
+
+def a_site_joins_the_pieces_of_a_block_that_was_compiled_before():
+    (own, whole), graphs = sequence(), []
+    model = Blocks(lambda q, k, v, sizes: untraceable(q * sizes.tolist()[0], k, v) + 1)
+    right, sizes = share(exact(*whole, 2 * SIZE**-0.5)) + 1, torch.tensor([2])
+    with patched("fused-layout", model) as use:
+        settled(model, *own, sizes)
+    board = Switchboard(["compile", "fused-layout"], {"fused-layout": use.parameters})
+    with mock.patch.object(compiler, "lower", lambda graph, _: graphs.append(graph.code) or graph.forward):
+        for fixes in (["compile"], ["compile", "fused-layout"]) * 2:
+            switch(board, fixes, model)
+            before = len(graphs)
+            assert_equal(settled(model, *own, sizes), right)
+            board.enable([])
+    (joined,) = (graph for graph in graphs if "sharded" in graph)
+    assert " * 2" in joined and " + 1" in joined, joined
+    assert board.uses()["compile"].parameters["graph_breaks"] > 0 and len(graphs) == before
+
+
 def an_all_to_all_of_sends_and_receives():
     rank, ranks = dist.get_rank(), dist.get_world_size()
 
@@ -355,6 +396,7 @@ CHECKS = [
     padding_is_masked_where_its_length_is_given,
     one_rank_falls_back,
     a_compiled_block_stays_one_graph,
+    a_site_joins_the_pieces_of_a_block_that_was_compiled_before,
     an_all_to_all_of_sends_and_receives,
     a_site_left_eager_in_compiled_code_is_not_traced,
     a_function_that_also_returns_the_log_sum_exp_is_named,

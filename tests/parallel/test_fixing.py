@@ -10,7 +10,8 @@ import pytest
 from helpers import ROOT, spdiag, spdiag_json
 
 from spdiag import fix
-from spdiag.fixes.choice import rounds
+from spdiag.fixes.choice import deserve_another_turn, rounds
+from spdiag.fixes.verdicts import Outcome
 from spdiag.profiler.program import profile_program
 from spdiag.profiler.program.nodes import may_span_nodes
 from spdiag.traces.manifest import read_manifest
@@ -68,6 +69,39 @@ def test_overlap_is_found_and_kept_over_an_emulated_link(tmp_path):
         report = fix(run, only=["overlap-ulysses"], yes=True)
     (outcome,) = report.fixes
     assert report.basis == "emulated" and outcome.measured and "groups of heads" in outcome.strategy
+
+
+@pytest.mark.slow
+def test_a_strategy_that_pays_only_by_joining_a_compiled_block_is_kept(tmp_path):
+    ranks = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+    command = [sys.executable, *ranks, str(PROGRAMS / "split_blocks.py")]
+    run = profile_program(command, tmp_path / "run", cwd=tmp_path, log=tmp_path / "log")
+    report = fix(run, only=["fused-layout", "compile"], yes=True, progress=print)
+    compiled, joined = report.fixes
+    assert (compiled.id, compiled.verdict, joined.verdict) == ("compile", "kept", "kept") and compiled.graph_breaks
+    assert joined.on_top_of == ("compile",) and report.proof.difference < 1e-5
+
+
+def judged(name, verdict, breaks=0):
+    return Outcome(name, None, None, verdict, "", graph_breaks=breaks)
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "breaks", "again"),
+    [
+        ("no-gain not-applicable kept", 2, True),
+        ("slower slower kept", 2, True),
+        ("no-gain no-gain kept", 0, False),
+        ("no-gain kept kept", 2, False),
+        ("no-gain no-gain slower", 2, False),
+        ("changed-output not-applicable kept", 2, False),
+    ],
+)
+def test_strategies_get_one_more_turn_after_blocks_were_compiled_in_pieces(verdicts, breaks, again):
+    strategies, (first, second, last) = ["fused-layout", "replan"], verdicts.split()
+    outcomes = [judged("fused-layout", first), judged("replan", second), judged("compile", last, breaks)]
+    assert deserve_another_turn([strategies, ["compile"]], outcomes) == strategies * again
+    assert not deserve_another_turn([["compile"], strategies], outcomes)
 
 
 def test_strategies_are_rivals_only_in_a_program_and_follow_the_kernel():

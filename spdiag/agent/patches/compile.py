@@ -16,6 +16,7 @@ from ..patching.conditions import DIFFERENTIATED, call_differentiated
 from ..patching.layers import around_forward, repeated_blocks
 from ..patching.package import intercept_package
 from ..recognise import is_compiled, unwrap
+from ..sites.stand_in import STAND_IN
 from ..values import tensors
 
 _VARIANTS = 8  # for each block, since one that reads its own index has a graph of its own
@@ -28,7 +29,7 @@ class Compile(Patch):
 
     def __init__(self, parameters: dict[str, Any] | None = None) -> None:
         super().__init__(parameters)
-        self.compilers: dict[Call, Compiler] = {}
+        self.compilers: dict[tuple[Call, bool], Compiler] = {}
         self.limit = _VARIANTS
 
     def adopt(self, model: nn.Module, undo: ExitStack) -> None:
@@ -53,9 +54,10 @@ class Compile(Patch):
         if kind == "head" and all(tensor.numel() < _LARGE for tensor in tensors((args, kwargs))):
             return forward(*args, **kwargs)
         function, bound = unbound(forward)
-        if function not in self.compilers:
-            self.compilers[function] = Compiler(function, self.limit)
-        compiler = self.compilers[function]
+        # A block that had to be split at the program's own exchanges may compile whole around a patched site.
+        if (key := (function, bool(STAND_IN.router.patches))) not in self.compilers:
+            self.compilers[key] = Compiler(function, self.limit)
+        compiler = self.compilers[key]
         compiler.limit, seconds = self.limit, compiler.seconds
         with _as_if_unsharded(module):
             result = compiler((*bound, *args), kwargs)
@@ -67,6 +69,7 @@ class Compile(Patch):
 
     def _report(self, compiler: Compiler, name: str) -> None:
         self.use.parameters["compile_seconds"] = round(sum(each.seconds for each in self.compilers.values()), 2)
+        self.use.parameters["graph_breaks"] = sum(each.breaks for each in self.compilers.values())
         if compiler.failure:
             self.use.obstacle = f"{name} could not be compiled ({compiler.failure})"
         elif compiler.left_eager:

@@ -35,6 +35,7 @@ class Compiler:
         self.function, self.limit = function, limit
         self.graphs, self.seconds, self.failure = 0, 0.0, ""
         self.left_eager: list[str] = []
+        self.breaks = 0  # graphs that end where Dynamo could not go on
         self._attempts = 0
         self._variants: dict[Any, Constants] | None = {}  # by the shapes of the other inputs
         self._pieces = torch.compile(function, backend=self._backend)
@@ -118,6 +119,7 @@ class Compiler:
             warnings.simplefilter("ignore")  # advice for one who called torch.compile, which the program did not
             compiled = lower(graph, inputs)
         self.graphs += 1
+        self.breaks += graph.compile_subgraph_reason.graph_break
         return compiled
 
 

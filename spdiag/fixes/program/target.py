@@ -77,9 +77,8 @@ class ProgramTarget:
                 "The output cannot be checked: the denoiser returns no finite tensor, or another one each time that "
                 "it is given the same input."
             )
-        seconds = use.parameters.get("compile_seconds", 0.0)
-        trial = replace(trial, setup_s=seconds if isinstance(seconds, int | float) else 0.0, in_program=True)
-        return self._timed(trial, fix, kept)
+        seconds, breaks = use.parameters.get("compile_seconds", 0.0), use.parameters.get("graph_breaks", 0)
+        return self._timed(replace(trial, setup_s=seconds, graph_breaks=breaks, in_program=True), fix, kept)
 
     def _timed(self, trial: Trial, fix: str, kept: Sequence[str]) -> Trial:
         if self.timings is not self.trials:

@@ -39,6 +39,8 @@ class Tried:
         if fix not in candidates or candidates[fix].kept or any(name not in candidates for name in kept):
             return False
         for attempt in (attempt for attempt in self.of(fix) if attempt.fixed_ms):
+            if _compiles_around_site([fix, *attempt.base]) != _compiles_around_site([fix, *kept]):
+                return False
             for other in {*attempt.base} ^ {*kept}:
                 there = [a for a in self.of(other) if a.point == attempt.point and a.fixed_ms]
                 if any(abs(math.log(median(a.fixed_ms) / median(a.baseline_ms))) > _MATERIAL for a in there):
@@ -46,6 +48,11 @@ class Tried:
                 if candidates[other].kept and other in attempt.base:
                     return False
         return True
+
+
+def _compiles_around_site(fixes: Sequence[str]) -> bool:
+    """A patched site keeps a block in one graph, so the two together can gain far more than each alone."""
+    return "compile" in fixes and any(patch_named(fix).at_site for fix in fixes)
 
 
 class Trials:
