@@ -87,6 +87,16 @@ def test_what_compiling_the_blocks_cannot_fuse(tmp_path, parts):
     assert finding(model(**parts).analyse(tmp_path), "unfused-pointwise") is None
 
 
+def test_a_complex_rotation_fuses_with_the_casts_around_it(tmp_path):
+    def rope(rank):
+        stream(rank, "aten::copy_", HIDDEN, HIDDEN)
+        stream(rank, "aten::mul", HIDDEN, [1, 1, WIDTH], dtype="c10::complex<float>")
+        stream(rank, "aten::copy_", HIDDEN, HIDDEN)
+
+    found = finding(model(block=rope).analyse(tmp_path), "unfused-pointwise")
+    assert found.evidence[0].startswith("24 kernels in 8 chains")
+
+
 @pytest.mark.parametrize("name", ["wan1.3b-480p-flash", "wan1.3b-480p-efficient"])
 def test_compile_against_a_measured_recording(name):
     """With flash, compiling the blocks took this Wan from 696.4 to 617.7 ms."""

@@ -155,8 +155,10 @@ def _fuse(rank: TracedRank) -> Fusion | None:
 def _chains(rank: TracedRank) -> tuple[Ints, Ints]:
     """The blocks' fusible rows, and for each its chain: those with nothing between them that a compiler must call."""
     timeline, work = rank.timeline, rank.timeline.work
-    # Inductor generates no code for complex numbers.
+    # Inductor generates no code for complex numbers, but the patch writes a lone product, as in RoPE, with real ones.
     fusible = rank.demand.where(lambda call: call.role in FUSIBLE and not call.dtype.startswith("complex"))
+    turns = rank.demand.where(lambda call: call.name == "aten::mul" and call.dtype.startswith("complex"))
+    fusible |= turns & ~np.roll(turns, 1) & ~np.roll(turns, -1)
     fusible &= ~take(rank.tree.named(COMPILED_REGIONS), work.operator, False)
     ends = ~fusible & ((work.bucket <= Bucket.MATMUL) | (work.is_compute & (work.duration > _INTERRUPTION_NS)))
     order = np.argsort(work.lane, kind="stable")

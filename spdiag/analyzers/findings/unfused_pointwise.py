@@ -9,7 +9,7 @@ and one out, or two of each where it joins two, at 55% of the GPU's copy bandwid
 its matrix products, and the price allows for that. The launches that fusion saves count too.
 
 **Limits.** What a model does once a call, outside its blocks, is left out, and so are blocks that are compiled already.
-Operators on complex numbers do not fuse. A graph break splits a chain, and a trace cannot show where one will fall.
+Of operators on complex numbers only RoPE's product fuses. A graph break splits a chain, and a trace cannot show where.
 Without shapes a chain is priced from its longest kernel. On a CPU the share that Inductor realises is assumed, and the
 range is wide. The time to compile is not counted; `spdiag fix` reports it.
 """
