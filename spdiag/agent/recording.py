@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections import Counter
 from contextlib import ExitStack
 from typing import Any
@@ -59,6 +60,7 @@ class _Recorder(Session):
         recording = Recording(len(self.result.recordings), [*self.bounds, end], overrun_ms)
         if self.tracer.stop(self.path(f"{recording.number}.trace") if keep else None):
             self.result.recordings.append(recording)
+            gc.collect()  # now, or what the profiler has left brings on a full collection in a timed step
         self._spans.close()
         self.bounds, self._spanned = [], WeakSet()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean, stdev
@@ -73,6 +74,7 @@ class Rehearsal:
 
     def time(self, base: Fixes, fixed: Fixes) -> tuple[list[float], list[float]]:
         """Milliseconds an execution in neighbouring turns without the fix and with it, on the slowest rank."""
+        gc.collect()  # after a compilation a full collection is due, and takes as long as a turn
         times: dict[bool, list[float]] = {False: [], True: []}
         known = [self.agreed_ms(base), self.agreed_ms(fixed)]
         repeats = [1 if self.device.type == "cpu" else min(math.ceil(_TURN_MS / ms), _MOST_REPEATS) for ms in known]

@@ -1,6 +1,7 @@
 """`spdiag fix` on programs: what it keeps is right to the last step, and what is wrong anywhere is not kept."""
 
 import contextlib
+import gc
 import sys
 from dataclasses import replace
 from itertools import islice
@@ -164,6 +165,27 @@ def test_the_sides_take_turns_so_that_a_drift_cancels():
     assert sum(fixed_ms) / sum(baseline_ms) == pytest.approx(0.75, rel=1e-3)
     # After each switch, one execution settles before the next is timed.
     assert executions[:7] == [False, False, True, True, True, False, False]
+
+
+def test_garbage_from_before_is_not_collected_on_the_clock():
+    now = [0.0]
+
+    class Costly:
+        def __del__(self):
+            now[0] += 1000
+
+    def execute():
+        now[0] += 100
+        gc.collect()
+
+    rehearsal = Rehearsal(Call(None, execute, (), {}, None), None, lambda _: None, Peers(None, 1))
+    rehearsal.clock.now, rehearsal.latest_ms = lambda: now[0], {(): 2000, ("fix",): 2000}
+    garbage = Costly()
+    garbage.cycle = garbage
+    gc.collect()
+    del garbage
+    baseline_ms, fixed_ms = rehearsal.time([], ["fix"])
+    assert {*baseline_ms, *fixed_ms} == {100}
 
 
 def test_a_rehearsed_call_leaves_no_trace_in_any_kind_of_state():
