@@ -61,6 +61,26 @@ def test_cross_attention_that_is_exchanged(strategy, size, text, tmp_path):
     assert finding(local.analyse(tmp_path / "local"), "replicated-work") is None
 
 
+@pytest.mark.parametrize("groups", [2, 5])
+def test_a_tapered_pipeline_is_no_cross_attention(groups, tmp_path):
+    cluster, third = Cluster(4), TOKENS // 12 * 4
+    calls = [
+        (TOKENS, third),
+        (TOKENS, TOKENS - third),
+        *[(TOKENS, TOKENS)] * (groups - 2),
+        *[(TOKENS // 2, TOKENS)] * 2,
+    ]
+    for _ in range(3):
+        linear(cluster, TOKENS // 4)
+        for q, kv in calls:
+            for elements in (q * 128, 2 * kv * 128):
+                cluster.collective(20, elements=elements)
+            attend(cluster, q, kv, heads=1)
+        cluster.collective(20, elements=TOKENS // 2 * 128)
+    analysis = cluster.analyse(tmp_path)
+    assert analysis.report.parallel.ulysses == 4 and finding(analysis, "replicated-work") is None
+
+
 def test_text_that_was_split_between_the_ranks_is_attended_to_only_once(tmp_path):
     cluster = Cluster(4)
     linear(cluster, 1000)

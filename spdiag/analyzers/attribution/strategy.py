@@ -45,13 +45,15 @@ def find_exchanges(
 
 
 def rounds(exchanges: list[Exchange]) -> list[list[Exchange]]:
-    """The calls that make up one attention: a ring's blocks, or a single call."""
+    """The calls that make up one attention: a ring's blocks, a pipeline's groups, or a single call."""
+    keys = [shape.kv_tokens if (shape := exchange.attention.shape) else 0 for exchange in exchanges]
+    for at in range(len(keys) - 2):  # a tapered pipeline takes its first group's keys in two pieces
+        if exchanges[at + 1].joined and exchanges[at + 2].joined and keys[at] + keys[at + 1] == keys[at + 2]:
+            keys[at] = keys[at + 1] = keys[at + 2]
     found: list[list[Exchange]] = []
-    for exchange in exchanges:
-        shapes = [call.attention.shape for call in (*found[-1][-1:], exchange)] if exchange.joined else [None]
-        # Blocks of keys can differ by their padding.
-        keys = [shape.kv_tokens if shape else 0 for shape in shapes]
-        if exchange.joined and min(keys) >= _UNEVEN_BLOCKS * max(keys):
+    for at, exchange in enumerate(exchanges):
+        pair = keys[max(at - 1, 0) : at + 1]  # blocks of keys can differ by their padding
+        if found and exchange.joined and min(pair) >= _UNEVEN_BLOCKS * max(pair):
             found[-1].append(exchange)
         else:
             found.append([exchange])
