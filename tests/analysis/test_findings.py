@@ -173,6 +173,20 @@ def test_ranks_that_take_turns_being_late_have_no_straggler(tmp_path):
     assert finding(cluster.analyse(tmp_path), "straggler") is None
 
 
+def test_a_rank_that_computes_beside_its_wait_is_not_kept_waiting(tmp_path):
+    """Rank 1 posts each hop 1 ms late, which attention hides, and makes that up afterwards."""
+    cluster = Cluster(2)
+    for _ in range(6):
+        cluster.each("matmul", 1000)
+        cluster.ranks[1].pointwise(1000)
+        cluster.hop(200)
+        cluster.each("attention", 2000)
+        cluster.each("wait")
+        cluster.each("attention", 2000)
+        cluster.ranks[0].pointwise(1000)
+    assert finding(cluster.analyse(tmp_path), "straggler") is None
+
+
 def test_a_late_start_of_recording_is_no_straggler(tmp_path):
     def start_late(cluster, layer):
         cluster.ranks[1].host += 20_000 * (layer == 0)

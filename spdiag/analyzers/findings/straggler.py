@@ -2,8 +2,8 @@
 
 **Pattern.** Summed over the collectives that it reaches last, one rank is late by at least 3% of the wall time (15%
 on a CPU), by twice as much as the other ranks on average, and by more than their jitter explains. It may be late at
-only a few. A late start of its recording does not count, nor does a delay that it only passes on from another
-group. The evidence compares what it did before those collectives with what its peers did.
+only a few. Time in which the others compute does not count, nor a late start of its recording, nor a delay that it
+passes on from another group. The evidence compares what it did before those collectives with what its peers did.
 
 **Fix.** `balance`: give it the same work as its peers. Priced by shortening its kernels and its host work, in those
 stretches only, to theirs.
@@ -20,7 +20,7 @@ import numpy as np
 from spdiag.analyzers.attribution.buckets import time_by_bucket
 from spdiag.analyzers.attribution.context import Context, TracedRank
 from spdiag.analyzers.attribution.intervals import Cover
-from spdiag.analyzers.attribution.timeline import CollectiveCall, Match
+from spdiag.analyzers.attribution.timeline import CollectiveCall, Match, Timeline
 from spdiag.analyzers.findings.base import Diagnosis, Proposal, outlook
 from spdiag.analyzers.replay.edit import Edit, Hurry, Scale
 from spdiag.analyzers.report import COMM_BUCKETS, WORTH_FIXING, Finding
@@ -110,24 +110,35 @@ def diagnose(context: Context) -> Diagnosis | None:
 def _late_arrivals(context: Context) -> dict[int, list[tuple[float, Match]]]:
     """By rank, each collective that it reached last and how long the others had waited on average."""
     late = defaultdict(list)
-    elsewhere = _waits_elsewhere(context)
+    stood = {call: ns for timeline in context.timelines for call, ns in _standing(timeline).items()}
+    elsewhere = _waits_elsewhere(context, stood)
     for match in context.matches:
         first = any(call is context.ranks[at].timeline.collectives[0] for at, call in match.items())
         arrival = {at: call.start - context.ranks[at].timeline.origin for at, call in match.items()}
         last = max(arrival, key=arrival.__getitem__)
-        ends = {at: call.end - context.ranks[at].timeline.origin for at, call in match.items() if at != last}
-        waited = float(np.mean([min(end, arrival[last]) - arrival[at] for at, end in ends.items()]))
+        others = match.keys() - {last}
+        waited = float(np.mean([stood[id(match[at])] for at in others]))
         if first:
             began = {at: context.ranks[at].extent[0] - context.ranks[at].timeline.origin for at in match}
-            waited -= max(began[last] - float(np.mean([began[at] for at in ends])), 0)
+            waited -= max(began[last] - float(np.mean([began[at] for at in others])), 0)
         # A rank that is late because it was kept waiting in another group only passes that on.
-        waited -= max(elsewhere[id(match[last])] - float(np.mean([elsewhere[id(match[at])] for at in ends])), 0)
+        waited -= max(elsewhere[id(match[last])] - float(np.mean([elsewhere[id(match[at])] for at in others])), 0)
         if waited > 0:
             late[last].append((waited, match))
     return late
 
 
-def _waits_elsewhere(context: Context) -> dict[int, int]:
+def _standing(timeline: Timeline) -> dict[int, int]:
+    """For each call, how long its rank waited for the others without computing, or waiting in an earlier call."""
+    calls, work = sorted(timeline.collectives, key=lambda call: call.start), timeline.work
+    starts = np.array([call.start for call in calls], dtype=np.int64)
+    ends = np.maximum.accumulate(starts + np.array([call.wait_ns or 0 for call in calls], dtype=np.int64))
+    starts[1:] = np.maximum(starts[1:], ends[:-1])
+    computing = Cover.of(work.start[work.is_compute], work.end[work.is_compute]).between(starts, ends)
+    return dict(zip(map(id, calls), (ends - starts - computing).tolist(), strict=True))
+
+
+def _waits_elsewhere(context: Context, stood: dict[int, int]) -> dict[int, int]:
     """For each call, how long its rank had stood waiting for outsiders since it last met all of this call's ranks."""
     found = {}
     for timeline in context.timelines:
@@ -135,8 +146,7 @@ def _waits_elsewhere(context: Context) -> dict[int, int]:
         for call in timeline.collectives:
             members = frozenset(call.members)
             found[id(call)] = since[members]
-            stood = max((call.wait_ns or 0) - call.overlap_ns, 0)
-            since = {group: 0 if group <= members else ns + stood for group, ns in since.items()}
+            since = {group: 0 if group <= members else ns + stood[id(call)] for group, ns in since.items()}
     return found
 
 
