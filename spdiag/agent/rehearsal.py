@@ -28,6 +28,7 @@ FEWEST_SLOW_PAIRS, MOST_PAIRS = 4, 40
 _TURN_MS, _MOST_REPEATS = 250.0, 50
 _PRECISION = 0.002  # the standard error of a gain at which timing ends
 _CPU_PRECISION = 0.05  # the same as a share of the gain, where timings never get that steady
+_VAGUE, _FEW_PAIRS = 0.015, 16  # with such an error from so few pairs, the choice between rivals would be luck
 
 
 def turns() -> Iterator[bool]:
@@ -113,6 +114,7 @@ def _enough(baseline_ms: list[float], fixed_ms: list[float], spent_ms: float, on
         return False
     mean, error = log_ratio(baseline_ms, fixed_ms)
     # On a noisy machine a gain that is likely but not yet sure is worth some more time.
-    patience = 3 if -4 * error - SMALLEST_GAIN < mean < -error else 1
+    unsure = -4 * error - SMALLEST_GAIN < mean < -error
+    patience = 3 if unsure or (error > _VAGUE and pairs < _FEW_PAIRS) else 1
     precise = error < max(_PRECISION, on_cpu * _CPU_PRECISION * abs(mean))
     return precise or pairs >= patience * MOST_PAIRS or spent_ms > patience * TIMING_MS
