@@ -20,7 +20,7 @@ from statistics import median
 from default_programs import PROGRAMS, SPDIAG, output
 from gpu_timing import at_least
 
-SAVED, PREDICTED_WITHIN, LAUNCHES = 0.18, 0.05, 3
+SAVED, PREDICTED_WITHIN, LAUNCHES = 0.18, 0.05, 7
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node", "2"]
 
 
