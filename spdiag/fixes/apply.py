@@ -185,7 +185,7 @@ def _tune(
         failed |= {*withdrawn, *(outcome.id for outcome in outcomes if outcome.id not in kept)}
         if revived := skipped and skipped.keys() - worthless(analysis, plan, failed):
             skipped = {name: gain for name, gain in skipped.items() if name not in revived}
-        elif again := deserve_another_turn(plan, [*outcomes, *untried]):
+        elif manifest.world_size > 1 and (again := deserve_another_turn(plan, [*outcomes, *untried])):
             plan = [*_without(plan, again), again]
             skipped = {name: gain for name, gain in skipped.items() if name not in again}
         elif not kept:
