@@ -195,11 +195,11 @@ def in_view(timelines: list[Timeline], window: Span) -> tuple[int, float]:
 def sync_marks(timeline: Timeline, window: Span, most: int) -> list[tuple[float, int, float]]:
     """The syncs that return in the window, as (when, how many, idle ms after them). Close ones share a mark."""
     syncs = timeline.syncs
-    when = in_ms(timeline, syncs.end)
+    when = in_ms(timeline, syncs.end[syncs.counts])
     # A copy that does not count gives its idle time to the sync after it.
-    idle_ns = np.bincount(np.cumsum(syncs.counts) - syncs.counts, syncs.idle_ns * syncs.inside)
-    rows = np.flatnonzero(syncs.counts & (when >= window[0]) & (when <= window[1]))
+    idle_ns = np.diff(np.cumsum(syncs.idle_ns * syncs.inside)[syncs.counts], prepend=0)
+    rows = np.flatnonzero((when >= window[0]) & (when <= window[1]))
     slot = ((when[rows] - window[0]) / (window[1] - window[0]) * most).astype(int)
     _, first, group, count = np.unique(slot, return_index=True, return_inverse=True, return_counts=True)
-    idle = np.bincount(group, idle_ns[np.cumsum(syncs.counts)[rows] - 1]) / 1e6
+    idle = np.bincount(group, idle_ns[rows]) / 1e6
     return list(zip(when[rows][first].tolist(), count.tolist(), idle.tolist(), strict=True))

@@ -34,7 +34,7 @@ def build_timeline(tree: HostTree, on_device: bool) -> Timeline:
     name_transfers(tree, work, attention, collectives)
     charge(work, collectives)
     syncs = find_syncs(tree, work)
-    compute = Cover.of(work.start[work.is_compute], work.end[work.is_compute])
+    compute = work.cover(work.is_compute)
     starts = np.array([call.start for call in collectives], dtype=np.int64)
     ends = np.array([call.end for call in collectives], dtype=np.int64)
     for call, beside in zip(collectives, compute.between(starts, ends).tolist(), strict=True):
@@ -51,7 +51,7 @@ def _segments(work: Work, syncs: Syncs) -> Segments:
     bucket[Cover.of(syncs.end[idled], (syncs.end + syncs.idle_ns)[idled]).holds(edges[:-1])] = Bucket.IDLE_SYNC
     for winner in _PRECEDENCE:
         if (rows := work.bucket == winner).any():
-            bucket[Cover.of(work.start[rows], work.end[rows]).holds(edges[:-1])] = winner
+            bucket[work.cover(rows).holds(edges[:-1])] = winner
     return Segments(edges, bucket)
 
 

@@ -237,7 +237,7 @@ def summarise_collectives(timeline: Timeline) -> list[Collective]:
         matched = [call for call in calls if call.wait_ns is not None]
         wait = sum(call.wait_ns or 0 for call in matched)
         timed = [call for call in matched or calls if call.shows_bandwidth]
-        transfer = sum(call.end - call.start - (call.wait_ns or 0) for call in timed)
+        transfer = sum(call.transfer_ns for call in timed)
         entries.append(
             Collective(
                 kind=kind,

@@ -172,7 +172,7 @@ def _summarise(rank: TracedRank, offset: int) -> tuple[RankReport, bool]:
         device="cpu" if not work.on_device else gpu.name if gpu else "unknown GPU",
         span_ms=int(work.end.max() - work.start.min()) / 1e6 if len(work) else 0.0,
         busy_ms=Cover.of(work.start, work.end).length / 1e6,
-        comm_ms=Cover.of(work.start[work.is_comm], work.end[work.is_comm]).length / 1e6,
+        comm_ms=work.cover(work.is_comm).length / 1e6,
         exposed_comm_ms=sum(time[bucket] for bucket in COMM_BUCKETS),
         time_ms=time,
         attention=summarise_attention(timeline),

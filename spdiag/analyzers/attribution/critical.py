@@ -80,7 +80,7 @@ def _walk(timelines: list[Timeline], time: int) -> Iterator[tuple[int, int, int]
 def _waits(timeline: Timeline) -> Iterator[tuple[int, int, int]]:
     """Each stretch in which the rank did nothing but wait in a collective, and for whom."""
     work = timeline.work
-    busy = Cover.of(work.start[work.is_compute], work.end[work.is_compute])
+    busy = work.cover(work.is_compute)
     for call in timeline.collectives:
         if not call.wait_ns or call.last_rank is None:
             continue

@@ -53,7 +53,7 @@ def rounds(exchanges: list[Exchange]) -> list[list[Exchange]]:
     found: list[list[Exchange]] = []
     for at, exchange in enumerate(exchanges):
         pair = keys[max(at - 1, 0) : at + 1]  # blocks of keys can differ by their padding
-        if found and exchange.joined and min(pair) >= _UNEVEN_BLOCKS * max(pair):
+        if exchange.joined and min(pair) >= _UNEVEN_BLOCKS * max(pair):
             found[-1].append(exchange)
         else:
             found.append([exchange])

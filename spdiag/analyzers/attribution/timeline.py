@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
+from spdiag.analyzers.attribution.intervals import Cover
 from spdiag.analyzers.report import AttentionShape
 from spdiag.traces.tables import Ints, Mask, Trace
 
@@ -52,6 +53,10 @@ class Work:
     def is_comm(self) -> Mask:
         return self.bucket >= Bucket.ALL_TO_ALL
 
+    def cover(self, rows: Ints | Mask) -> Cover:
+        """When any of these rows ran."""
+        return Cover.of(self.start[rows], self.end[rows])
+
 
 @dataclass(frozen=True)
 class AttentionCall:
@@ -88,6 +93,10 @@ class CollectiveCall:
     overlap_ns: int = 0  # with compute beside it
     wait_ns: int | None = None  # for the last rank to arrive
     last_rank: int | None = None
+
+    @property
+    def transfer_ns(self) -> int:
+        return self.end - self.start - (self.wait_ns or 0)
 
     @property
     def shows_bandwidth(self) -> bool:

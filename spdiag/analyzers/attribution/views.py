@@ -118,7 +118,7 @@ def bandwidth_by_size(timelines: list[Timeline]) -> pd.DataFrame:
     calls = [call for _, call in _ran(timelines) if call.shows_bandwidth]
     matched = {call.kind for call in calls if call.wait_ns is not None}
     rows = (
-        (call.kind, call.bytes, 1, call.bus_bytes, call.end - call.start - (call.wait_ns or 0))
+        (call.kind, call.bytes, 1, call.bus_bytes, call.transfer_ns)
         for call in calls
         if call.wait_ns is not None or call.kind not in matched
     )

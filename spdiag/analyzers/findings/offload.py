@@ -95,7 +95,7 @@ def _direction(copies: WeightCopies, inward: bool) -> str | None:
 def _covers(copies: WeightCopies) -> tuple[Cover, Cover]:
     """When the copies ran, and when anything computed."""
     work = copies.rank.timeline.work
-    return tuple(Cover.of(work.start[rows], work.end[rows]) for rows in (copies.rows, work.is_compute))  # type: ignore[return-value]
+    return work.cover(copies.rows), work.cover(work.is_compute)
 
 
 def _exposed_ns(copies: WeightCopies) -> int:
@@ -136,7 +136,7 @@ def _beside_collectives(copies: WeightCopies) -> tuple[Ints, Floats]:
     calls = [call for call in copies.rank.timeline.collectives if call.rows and call.end > call.start]
     starts, ends = (np.array([getattr(call, edge) for call in calls], dtype=np.int64) for edge in ("start", "end"))
     overlaps = (_covers(copies)[0].between(starts, ends) / (ends - starts)).tolist()
-    transfers = [max(call.end - call.start - (call.wait_ns or 0), 1) for call in calls]
+    transfers = [max(call.transfer_ns, 1) for call in calls]
     alone = defaultdict(list)
     for call, overlap, transfer in zip(calls, overlaps, transfers, strict=True):
         if overlap < 0.1:

@@ -19,7 +19,7 @@ from spdiag.analyzers.attribution.strategy import is_hop
 from spdiag.analyzers.attribution.timeline import AttentionCall, CollectiveCall
 from spdiag.analyzers.findings.backends import written_out_in_sites
 from spdiag.analyzers.findings.base import Diagnosis, Proposal, outlook
-from spdiag.analyzers.findings.pipelining import WITH_KERNEL, hidden_shares, transfer_ns
+from spdiag.analyzers.findings.pipelining import WITH_KERNEL, hidden_shares
 from spdiag.analyzers.replay.edit import Edit, Hide
 from spdiag.analyzers.report import Finding
 
@@ -59,7 +59,7 @@ def diagnose(context: Context) -> Diagnosis | None:
 
 def _hides(rank: TracedRank, calls: list[CollectiveCall], attention: AttentionCall, share: float) -> list[Hide]:
     """Keys and values may travel one after the other. They then share the attention call that hides them."""
-    times = [max(transfer_ns(call), 1) for call in calls]
+    times = [max(call.transfer_ns, 1) for call in calls]
     parts = zip(calls, times, strict=True)
     return [Hide(rank.index, _longest(rank, call), attention.rows, share * ns / sum(times)) for call, ns in parts]
 

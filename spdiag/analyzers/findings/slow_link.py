@@ -4,7 +4,6 @@ import numpy as np
 
 from spdiag.analyzers.attribution.context import Context
 from spdiag.analyzers.findings.base import Proposal, outlook
-from spdiag.analyzers.findings.pipelining import transfer_ns
 from spdiag.analyzers.replay.edit import Edit, Scale
 from spdiag.specs.hardware import find_gpu
 
@@ -22,15 +21,15 @@ def slow_link(context: Context) -> tuple[str, Proposal] | None:
         (rank.index, call)
         for rank in context.ranks
         for call in rank.timeline.collectives
-        if call.wait_ns is not None and call.bus_bytes >= _LEAST_BYTES and transfer_ns(call) > 0
+        if call.wait_ns is not None and call.bus_bytes >= _LEAST_BYTES and call.transfer_ns > 0
     ]
     if not timed:
         return None
     gpu = find_gpu(context.report.ranks[0].device)
     generation = gpu.pcie if gpu else _OLDEST_PCIE
     line_gbps = 2.0 ** (generation + 1)
-    rates = np.array([call.bus_bytes / transfer_ns(call) for _, call in timed])
-    moving = np.array([transfer_ns(call) for _, call in timed])
+    rates = np.array([call.bus_bytes / call.transfer_ns for _, call in timed])
+    moving = np.array([call.transfer_ns for _, call in timed])
     slow = rates < _FAR_BELOW * line_gbps
     if 2 * moving[slow].sum() < moving.sum():
         return None

@@ -134,7 +134,7 @@ def _standing(timeline: Timeline) -> dict[int, int]:
     starts = np.array([call.start for call in calls], dtype=np.int64)
     ends = np.maximum.accumulate(starts + np.array([call.wait_ns or 0 for call in calls], dtype=np.int64))
     starts[1:] = np.maximum(starts[1:], ends[:-1])
-    computing = Cover.of(work.start[work.is_compute], work.end[work.is_compute]).between(starts, ends)
+    computing = work.cover(work.is_compute).between(starts, ends)
     return dict(zip(map(id, calls), (ends - starts - computing).tolist(), strict=True))
 
 
